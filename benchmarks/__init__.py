@@ -1,0 +1,1 @@
+"""Cupola beside its peers, on real models. Run `python -m benchmarks --help`."""

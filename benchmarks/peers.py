@@ -1,0 +1,121 @@
+"""The other ways to run a PyTorch model fast, each set up as a careful user would."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.workloads import Inputs
+
+Call = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`in_graph` means channels last, `cudnn.benchmark`, and a CUDA graph captured by hand."""
+
+    label: str
+    compile: Callable[[nn.Module, Inputs], Call]
+    in_graph: bool = False
+    uses_inductor: bool = False
+
+    def build(self, model: nn.Module, inputs: Inputs) -> tuple[Call, Inputs]:
+        """Compiles `model`, which it may change. Returns it with the inputs it was built for."""
+        if self.in_graph:
+            model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            inputs = tuple(
+                x.clone(memory_format=torch.channels_last) if x.dim() == 4 else x.clone()
+                for x in inputs
+            )
+        call = self.compile(model, inputs)
+        call(*inputs)
+        return call, inputs
+
+
+@contextlib.contextmanager
+def cudnn_flag(name: str, value: bool) -> Iterator[None]:
+    """Sets one flag; `torch.backends.cudnn.flags` would reset all the others."""
+    before = getattr(torch.backends.cudnn, name)
+    setattr(torch.backends.cudnn, name, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cudnn, name, before)
+
+
+def capture(call: Call, static_inputs: Inputs) -> Call:
+    """Wraps `call` in a CUDA graph, with a copy in and a clone out."""
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call(*static_inputs)  # Libraries allocate for each new stream, which capture forbids.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        static_output = call(*static_inputs)
+
+    def replay(*inputs: Tensor) -> Tensor:
+        for static, given in zip(static_inputs, inputs, strict=True):
+            static.copy_(given)
+        graph.replay()
+        return static_output.clone()
+
+    # The graph reads the weights by address, so their owner must live as long as it does.
+    replay.__dict__["owner"] = call
+    return replay
+
+
+def eager(model: nn.Module, inputs: Inputs) -> Call:
+    return model
+
+
+def torchscript(model: nn.Module, inputs: Inputs) -> Call:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of its deprecation, and of shapes becoming constants.
+        traced = torch.jit.trace(model, inputs, check_trace=False)  # type: ignore[no-untyped-call]
+        return torch.jit.optimize_for_inference(traced)
+
+
+def inductor(model: nn.Module, inputs: Inputs) -> Call:
+    torch.compiler.reset()
+    return torch.compile(model)
+
+
+def inductor_tuned(model: nn.Module, inputs: Inputs) -> Call:
+    from torch._inductor import config
+
+    # Tuning the convolutions of a large batch takes far longer than all other builds together.
+    large_image_batch = inputs[0].dim() == 4 and len(inputs[0]) > 1
+    torch.compiler.reset()
+    # Dynamo reads this setting too, while it traces, so `options=` would set it too late.
+    with config.patch(freezing=True):
+        call = torch.compile(
+            model, mode="default" if large_image_batch else "max-autotune-no-cudagraphs"
+        )
+        call(*inputs)
+    return call
+
+
+def tensorrt(model: nn.Module, inputs: Inputs) -> Call:
+    import torch_tensorrt
+
+    call: Call = torch_tensorrt.compile(
+        model, ir="dynamo", inputs=list(inputs), use_explicit_typing=True, min_block_size=1
+    )
+    return call
+
+
+PEERS = {
+    "eager": Peer("Eager", eager),
+    "eager_graph": Peer("Eager in a graph", eager, in_graph=True),
+    "torchscript_graph": Peer("TorchScript in a graph", torchscript, in_graph=True),
+    "inductor": Peer("Inductor", inductor, uses_inductor=True),
+    "inductor_graph": Peer(
+        "Inductor tuned in a graph", inductor_tuned, in_graph=True, uses_inductor=True
+    ),
+    "tensorrt": Peer("TensorRT", tensorrt),
+}
+
+CHEAP_PEERS = ("eager", "eager_graph", "torchscript_graph")
