@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.25)
+project(cupola VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
+include(cmake/embed_kernels.cmake)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(cupola_core STATIC ${sources} ${embedded_kernels})
+target_include_directories(cupola_core PUBLIC include src)
+target_compile_definitions(cupola_core PUBLIC CUPOLA_VERSION="${PROJECT_VERSION}")
+target_compile_options(cupola_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(cupola_core PUBLIC cupola_headers Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(cupola_core PRIVATE
+  <algorithm> <filesystem> <functional> <mutex> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
+include(cmake/cpu.cmake)
+
+file(GLOB binding CONFIGURE_DEPENDS python/binding/*.cpp)
+nanobind_add_module(_core NB_DOMAIN cupola NB_SUPPRESS_WARNINGS NOMINSIZE ${binding})
+target_link_libraries(_core PRIVATE cupola_core)
+# NVIDIA's wheels lie beside the package.
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cudnn/lib")
+install(TARGETS _core LIBRARY DESTINATION cupola)

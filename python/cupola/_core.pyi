@@ -1,0 +1,104 @@
+"""The C++ core. Private: only this package calls it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+__version__: str
+
+class Size:
+    """A symbolic integer. Any result that is a constant comes back as an int."""
+
+    @staticmethod
+    def symbol(name: str, min: int, max: int | None) -> Size | int: ...
+    @staticmethod
+    def index(name: str, extent: Size | int) -> Size: ...
+    @staticmethod
+    def min(a: Size | int, b: Size | int) -> Size | int: ...
+    @staticmethod
+    def max(a: Size | int, b: Size | int) -> Size | int: ...
+    @staticmethod
+    def is_less(a: Size | int, b: Size | int) -> bool:
+        """True only if that can be proved."""
+    @property
+    def range(self) -> tuple[int, int]: ...
+    def evaluate(self, bindings: Mapping[str, int]) -> int: ...
+    def join_digits(self) -> Size | int: ...
+    def __add__(self, other: Size | int) -> Size | int: ...
+    def __radd__(self, other: int) -> Size | int: ...
+    def __sub__(self, other: Size | int) -> Size | int: ...
+    def __rsub__(self, other: int) -> Size | int: ...
+    def __mul__(self, other: Size | int) -> Size | int: ...
+    def __rmul__(self, other: int) -> Size | int: ...
+    def __floordiv__(self, other: Size | int) -> Size | int: ...
+    def __rfloordiv__(self, other: int) -> Size | int: ...
+    def __mod__(self, other: Size | int) -> Size | int: ...
+    def __rmod__(self, other: int) -> Size | int: ...
+
+class Graph:
+    """The IR, as docs/ir.md describes it. A value is an int, and a dtype is "f16" or the like."""
+
+    outputs: list[int]
+    assumptions: list[int]
+
+    def add(
+        self,
+        op: str,
+        operands: Sequence[int] = (),
+        attributes: Mapping[str, int | float | str | Sequence[Size | int]] = {},
+        dtype: str = "f32",
+        shape: Sequence[Size | int] = (),
+    ) -> int:
+        """Appends a node. `dtype` and `shape` count only where the op declares them."""
+    def set_origin(self, module: str, source: str) -> None:
+        """Says where the nodes added from now on came from."""
+    def dtype(self, value: int) -> str: ...
+    def shape(self, value: int) -> list[Size | int]: ...
+
+class Engine:
+    @property
+    def device(self) -> str | None:
+        """Where it is loaded: "cpu", "cuda:0", or None if its target is not in this machine."""
+    def describe(self) -> str:
+        """JSON: `target`, `memory`, `steps`, and `replanned`, a reason or null."""
+    def save(self, path: os.PathLike[str] | str, front: str) -> None:
+        """`front` is JSON of the caller's own, which the file keeps for it."""
+
+class Runner:
+    """Calls an engine on PyTorch's current stream, with every check."""
+
+    def __init__(
+        self, engine: Engine, outputs: Sequence[torch.Tensor], scratch: torch.Tensor
+    ) -> None:
+        """Results and the arena are the `new_empty` of these tensors; `scratch` is uint8."""
+    def __call__(self, *inputs: object) -> tuple[torch.Tensor, ...]: ...
+
+def compile(
+    graph: Graph,
+    weights: Mapping[str, torch.Tensor],
+    *,
+    state_keys: Sequence[str],
+    input_names: Sequence[str],
+    usual: Mapping[str, int],
+    device: str | None,
+    target: str | None,
+    precision: str | None,
+    level: int,
+    progress: Callable[[str, int, int], None],
+) -> Engine:
+    """Builds an engine on `device`, or else for the architecture `target`.
+
+    `weights` are dense CPU tensors, of which `state_keys` are in the model's state_dict. The
+    engine keeps none of them. `precision` is "f16" or "bf16". `progress` is given a stage's name,
+    the work done and its total, and may raise.
+    """
+
+def load(path: os.PathLike[str] | str, device: str | None) -> tuple[Engine, str]:
+    """The engine and its `front`. With no device it goes to the CPU or to cuda:0, as it was built."""
+
+def kernels_compiled() -> int:
+    """How many kernels this process has asked NVRTC or the kernel cache for."""
+
+def run_pass(name: str, graph: Graph, weights: Mapping[str, torch.Tensor]) -> Graph: ...
+def fuse(graph: Graph) -> list[str]: ...

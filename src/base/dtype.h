@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/json.h"
+
+namespace cupola {
+
+enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+
+/// "bool", "u8", ..., "bf16": the spelling in printed IR and engine files.
+std::string_view format_as(DType dtype);
+/// "bool", "uint8", ..., "bfloat16": the spelling that users know.
+std::string_view long_name(DType dtype);
+DType parse_dtype(std::string_view name);
+int64_t size_of(DType dtype);
+
+inline bool is_float(DType dtype) { return dtype >= DType::f16; }
+inline bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+
+/// The type that arithmetic on `dtype` is done in.
+inline DType compute_type(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
+
+void to_json(Json& json, DType dtype);
+void from_json(const Json& json, DType& dtype);
+
+}  // namespace cupola

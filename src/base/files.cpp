@@ -1,0 +1,69 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <random>
+#include <system_error>
+
+namespace cupola {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check_errno(bool succeeded) {
+  if (!succeeded) throw std::system_error(errno, std::generic_category());
+}
+
+struct Descriptor {
+  Descriptor(const fs::path& path, int flags) : id(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+    check_errno(id >= 0);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { close(id); }
+
+  int id;
+};
+
+}  // namespace
+
+void replace_file(const fs::path& path, std::span<const std::string_view> pieces, bool durable) {
+  const fs::path target = fs::weakly_canonical(fs::absolute(path));  // Writes through a link.
+  const fs::path draft = target.parent_path() / fmt::format(".{:08x}.tmp", std::random_device()());
+  const Descriptor file(draft, O_WRONLY | O_CREAT | O_EXCL);
+  try {
+    for (std::string_view piece : pieces) {
+      while (!piece.empty()) {
+        const ssize_t written = write(file.id, piece.data(), piece.size());
+        check_errno(written >= 0 || errno == EINTR);
+        piece.remove_prefix(std::max<ssize_t>(written, 0));
+      }
+    }
+    if (durable) check_errno(fsync(file.id) == 0);
+    if (fs::is_regular_file(target)) fs::permissions(draft, fs::status(target).permissions());
+    fs::rename(draft, target);
+  } catch (...) {
+    unlink(draft.c_str());
+    throw;
+  }
+}
+
+Bytes Bytes::own(std::string bytes) {
+  auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return {*owner, owner};
+}
+
+Bytes map_file(const fs::path& path) {
+  const size_t size = fs::file_size(path);
+  if (size == 0) return {};
+  const Descriptor file(path, O_RDONLY);
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.id, 0);
+  check_errno(data != MAP_FAILED);
+  return {{static_cast<const char*>(data), size},
+          std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); })};
+}
+
+}  // namespace cupola

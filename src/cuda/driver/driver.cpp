@@ -1,0 +1,31 @@
+#include "cuda/driver/driver.h"
+
+#include "base/check.h"
+
+namespace cupola::cuda {
+
+const Library& driver() {
+  static const Library library("libcuda.so.1", "Install an NVIDIA driver of release 580 or later.");
+  return library;
+}
+
+void check(CUresult result, const char* call) {
+  if (result == CUDA_SUCCESS) [[likely]] return;
+  const char* meaning = "unknown error";
+  CUPOLA_CU_QUIETLY(cuGetErrorString, result, &meaning);
+  fail<DeviceError>("{} failed: {} (CUDA error {})", call, meaning ? meaning : "unknown error",
+                    static_cast<int>(result));
+}
+
+ContextScope::ContextScope(CUcontext context) {
+  CUcontext current = nullptr;
+  CUPOLA_CU_QUIETLY(cuCtxGetCurrent, &current);
+  pushed_ = current != context && CUPOLA_FUNCTION(driver, cuCtxPushCurrent)(context) == CUDA_SUCCESS;
+}
+
+ContextScope::~ContextScope() {
+  CUcontext popped = nullptr;
+  if (pushed_) CUPOLA_CU_QUIETLY(cuCtxPopCurrent, &popped);
+}
+
+}  // namespace cupola::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+
+#include "cuda/driver/driver.h"
+#include "runtime/device.h"
+
+namespace cupola::cuda {
+
+/// One GPU, through its primary context, which PyTorch uses too. It lasts as long as the process.
+class Gpu final : public Device {
+ public:
+  /// Throws DeviceError if there is no such GPU.
+  static Gpu& open(int ordinal);
+
+  [[nodiscard]] int ordinal() const { return ordinal_; }
+  [[nodiscard]] CUcontext context() const { return context_; }
+
+  [[nodiscard]] std::string name() const override;
+  [[nodiscard]] const Target& target() const override { return target_; }
+  Memory allocate(int64_t bytes) override;
+  Memory allocate_flag() override;
+  void copy(void* to, const void* from, int64_t bytes) override;
+  std::shared_ptr<const Task> prepare(const Step& step, std::string_view binary,
+                                      const Bindings& sizes) override;
+  std::unique_ptr<Recording> record(const std::vector<Launch>& launches) override;
+  bool is_capturing(Stream stream) override;
+  double execute(const std::function<void(Stream)>& work) override;
+
+ private:
+  explicit Gpu(int ordinal);
+
+  int ordinal_;
+  CUcontext context_ = nullptr;
+  Target target_;
+  std::mutex execute_mutex_, record_mutex_;
+  CUstream execute_stream_ = nullptr, record_stream_ = nullptr;
+  CUevent start_ = nullptr, end_ = nullptr;
+};
+
+}  // namespace cupola::cuda

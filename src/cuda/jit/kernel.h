@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+
+#include "plan/tactic.h"
+
+namespace cupola::cuda {
+
+/// One of our own kernels, and how to launch it.
+///
+/// `source` may include any file of src/cuda/kernels by its bare name. It defines
+/// `extern "C" __global__ void kernel(...)`, which takes a pointer for each operand and then a
+/// i64 for each size. Device code spells a dtype as the IR does.
+/// The launch may overlap the previous kernel, so every thread calls
+/// wait_for_previous_kernel() before it reads anything but weights, writes, or exits.
+struct Kernel {
+  std::string source;
+  std::vector<Operand> operands;
+  Shape sizes = {};
+  std::array<Expr, 3> grid = {1, 1, 1};  ///< If any is zero, nothing is launched.
+  int threads = 0;
+  int shared_bytes = 0;  ///< Dynamic.
+  int cluster = 1;       ///< Blocks along x.
+};
+
+/// The step that launches `kernel`, whose source goes into `sources`.
+Step to_step(Kernel kernel, Sources& sources);
+
+}  // namespace cupola::cuda

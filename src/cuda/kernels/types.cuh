@@ -1,0 +1,115 @@
+#pragma once
+
+// The element types, named as the IR names them, and how they move between memory and registers.
+
+#define CUPOLA_DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+
+/// The 16-bit floats are storage only: arithmetic is done in f32.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+template <class T>
+constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T>
+constexpr bool is_float = is_half<T> || is_same<T, f32> || is_same<T, f64>;
+
+template <class T>
+CUPOLA_DEVICE T widen(T x) {
+  return x;
+}
+CUPOLA_DEVICE f32 widen(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+CUPOLA_DEVICE f32 widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
+
+/// The type that arithmetic on T is done in.
+template <class T>
+using Wide = decltype(widen(T{}));
+
+/// Rounds to nearest, ties to even.
+template <class T>
+CUPOLA_DEVICE T narrow(Wide<T> x) {
+  if constexpr (is_same<T, f16>) {
+    f16 rounded;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+    return rounded;
+  } else if constexpr (is_same<T, bf16>) {
+    bf16 rounded;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+#else
+    const u32 word = __float_as_uint(x);
+    rounded.bits = x != x ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+    return rounded;
+  } else {
+    return x;
+  }
+}
+
+/// Two values rounded to the 16-bit float T, as one register.
+template <class T>
+CUPOLA_DEVICE u32 narrow_pair(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  if constexpr (is_same<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+#else
+  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+#endif
+}
+
+/// N adjacent elements, which move in accesses of up to 16 bytes. N is a power of two.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run {
+  T at[N];
+};
+
+// Never mark an activation's pointer `const __restrict__`: that allows the read-only path, and
+// loads from it may move above wait_for_previous_kernel().
+
+template <int N, class T>
+CUPOLA_DEVICE Run<T, N> load_run(const T* from) {
+  return *reinterpret_cast<const Run<T, N>*>(from);
+}
+
+template <int N, class T>
+CUPOLA_DEVICE void store_run(T* to, const Wide<T> (&values)[N]) {
+  if constexpr (is_half<T> && N > 1) {
+    Run<u32, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs.at[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+    *reinterpret_cast<Run<u32, N / 2>*>(to) = pairs;
+  } else {
+    Run<T, N> run;
+#pragma unroll
+    for (int i = 0; i < N; ++i) run.at[i] = narrow<T>(values[i]);
+    *reinterpret_cast<Run<T, N>*>(to) = run;
+  }
+}

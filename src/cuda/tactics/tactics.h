@@ -1,0 +1,14 @@
+#pragma once
+
+// The CUDA tactics. Each is one file here, and one line in the list in cuda/backend.cpp.
+
+#include "plan/tactic.h"
+
+namespace cupola::cuda {
+
+extern const Tactic kGenerated;  ///< A kernel printed from the region's scalar program.
+extern const Tactic kAttention;
+extern const Tactic kCublasLt;
+extern const Tactic kCudnn;
+
+}  // namespace cupola::cuda

@@ -1,0 +1,198 @@
+#include "ir/infer.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace cupola {
+namespace {
+
+class Inference {
+ public:
+  Inference(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}
+
+  [[nodiscard]] Type result() const {
+    switch (category(node_.op)) {
+      case Category::leaf: return leaf();
+      case Category::scalar: return scalar();
+      case Category::view: return {in(0).dtype, view()};
+      case Category::movement: return {in(0).dtype, node_.op == Op::concat ? concat() : gather()};
+      case Category::reduction: return {in(0).dtype, reduced()};
+      case Category::composite:
+        expect(is_float(in(0).dtype) && reduced().size() == in(0).shape.size(), "a float");
+        return in(0);
+      case Category::anchor: break;
+    }
+    if (node_.op == Op::pool) return {in(0).dtype, pool()};
+    expect(count() > 1 && in(0).dtype == in(1).dtype, "operands of one dtype");
+    if (node_.op == Op::matmul) return {in(0).dtype, matmul()};
+    return {in(0).dtype, node_.op == Op::convolution ? convolution() : attention()};
+  }
+
+ private:
+  [[nodiscard]] int count() const { return static_cast<int>(node_.operands.size()); }
+  [[nodiscard]] const Type& in(int i) const { return graph_[node_.operands[i]].type; }
+  [[nodiscard]] const Shape& declared() const { return node_.type.shape; }
+
+  void expect(bool condition, std::string_view what) const {
+    if (condition) return;
+    std::vector<Type> types;
+    for (Value operand : node_.operands) types.push_back(graph_[operand].type);
+    fail("{} needs {}, but has operands {} and declares {} (from {})", node_.op, what, types,
+         node_.type, node_.origin.source);
+  }
+
+  [[nodiscard]] int axis(int rank) const {
+    const int64_t axis = node_.integer("axis");
+    expect(0 <= axis && axis < rank, "an axis within its rank");
+    return static_cast<int>(axis);
+  }
+
+  void expect_one_an_axis(std::initializer_list<std::string_view> names, int axes) const {
+    for (auto name : names) expect(std::ssize(node_.sizes(name)) == axes, name);
+  }
+
+  [[nodiscard]] Type leaf() const {
+    if (node_.op == Op::literal) (void)node_.scalar();
+    if (node_.op == Op::iota) (void)axis(node_.type.rank());
+    if (node_.op == Op::size) expect_one_an_axis({"of"}, 1);
+    if (node_.op == Op::iota || node_.op == Op::size) expect(node_.type.dtype == DType::i64, "i64");
+    return node_.type;
+  }
+
+  [[nodiscard]] Type scalar() const {
+    const Type& last = in(count() - 1);
+    for (int i = 0; i < count(); ++i) {
+      const DType dtype = node_.op == Op::where && i == 0 ? DType::boolean : last.dtype;
+      expect(in(i).dtype == dtype && in(i).shape == last.shape, "explicit casts and broadcasts");
+    }
+    const Typing typing = info(node_.op).typing;
+    expect(typing != Typing::floating || is_float(last.dtype), "floats");
+    expect(typing != Typing::integral || !is_float(last.dtype), "integers");
+    if (node_.op == Op::cast) return {node_.type.dtype, last.shape};
+    return {typing == Typing::predicate ? DType::boolean : last.dtype, last.shape};
+  }
+
+  [[nodiscard]] Shape view() const {
+    const Shape& from = in(0).shape;
+    if (node_.op == Op::permute) {
+      expect_one_an_axis({"order"}, in(0).rank());
+      const Ints order = node_.ints("order");
+      Shape shape;
+      for (int axis = 0; axis < in(0).rank(); ++axis) {
+        expect(std::ranges::count(order, axis) == 1, "a permutation");
+      }
+      for (int64_t axis : order) shape.push_back(from[axis]);
+      return shape;
+    }
+    if (node_.op == Op::reshape) {
+      // Export may know of symbolic sizes that they divide, where Expr does not.
+      const Expr difference = element_count(declared()) - element_count(from);
+      expect(difference.range().contains(0), "as many elements");
+      return declared();
+    }
+    expect(declared().size() == from.size(), "the same rank");
+    if (node_.op == Op::slice) expect_one_an_axis({"starts", "steps"}, in(0).rank());
+    if (node_.op == Op::pad) expect_one_an_axis({"low"}, in(0).rank());
+    for (size_t axis = 0; axis < from.size(); ++axis) {
+      const Expr size = declared()[axis];
+      if (node_.op == Op::broadcast) expect(from[axis] == size || from[axis] == 1, "sizes of 1");
+      if (node_.op != Op::slice || size.range().min == 0) continue;
+      const Expr first = node_.sizes("starts")[axis];
+      for (Expr end : {first, first + (size - 1) * node_.sizes("steps")[axis]}) {
+        expect(!is_less(end, 0) && !is_less(from[axis] - 1, end), "to stay inside its operand");
+      }
+    }
+    return declared();
+  }
+
+  [[nodiscard]] Shape concat() const {
+    const int along = axis(in(0).rank());
+    Shape shape = in(0).shape;
+    for (int i = 1; i < count(); ++i) {
+      expect(in(i).dtype == in(0).dtype && in(i).rank() == in(0).rank(), "one dtype and rank");
+      Shape other = in(i).shape;
+      other[along] = shape[along] = shape[along] + other[along];
+      expect(other == shape, "equal sizes on the other axes");
+    }
+    return shape;
+  }
+
+  [[nodiscard]] Shape gather() const {
+    expect(count() > 1 && count() == in(0).rank() + 1, "one index an axis");
+    for (int i = 1; i < count(); ++i) {
+      expect(in(i) == Type{DType::i64, in(1).shape}, "i64 indices of one shape");
+    }
+    return in(1).shape;
+  }
+
+  [[nodiscard]] Shape reduced() const {
+    Shape shape = in(0).shape;
+    int64_t previous = -1;
+    for (int64_t axis : node_.ints("axes")) {
+      expect(previous < axis && axis < in(0).rank(), "ascending axes within its rank");
+      shape[previous = axis] = 1;
+    }
+    return shape;
+  }
+
+  [[nodiscard]] Shape matmul() const {
+    const Shape &a = in(0).shape, &b = in(1).shape;
+    expect(a.size() >= 2 && b.size() >= 2 && a.back() == b.back(), "a common last axis");
+    expect(b.size() == 2 || std::equal(a.begin(), a.end() - 2, b.begin(), b.end() - 2),
+           "one matrix or the same batch");
+    Shape shape = a;
+    shape.back() = b[b.size() - 2];
+    return shape;
+  }
+
+  [[nodiscard]] Shape convolution() const {
+    const Shape &x = in(0).shape, &filter = in(1).shape;
+    const int spatial = in(0).rank() - 2;
+    expect(spatial > 0 && filter.size() == x.size(), "operands of one rank");
+    expect_one_an_axis({"dilations", "padding", "strides"}, spatial);
+    const int64_t groups = node_.integer("groups");
+    expect(groups > 0 && x.back() == filter.back() * groups && is_multiple(filter[0], groups),
+           "channels that fit its groups");
+    Shape shape{x[0]};
+    for (int i = 0; i < spatial; ++i) {
+      const Expr reach = (filter[i + 1] - 1) * node_.sizes("dilations")[i] + 1;
+      const Expr room = x[i + 1] + node_.sizes("padding")[i] * 2 - reach;
+      shape.push_back(room / node_.sizes("strides")[i] + 1);
+    }
+    shape.push_back(filter[0]);
+    return shape;
+  }
+
+  [[nodiscard]] Shape pool() const {
+    const Shape& x = in(0).shape;
+    expect(x.size() > 2 && declared().size() == x.size() && declared()[0] == x[0] &&
+               declared().back() == x.back(),
+           "to keep its batch and channels");
+    expect_one_an_axis({"dilations", "padding", "strides", "window"}, in(0).rank() - 2);
+    return declared();
+  }
+
+  [[nodiscard]] Shape attention() const {
+    expect(count() == 3 || count() == 4, "query, key, value and perhaps a mask");
+    for (int i = 0; i < count(); ++i) expect(in(i).rank() == 4, "rank 4");
+    const Shape &q = in(0).shape, &k = in(1).shape, &v = in(2).shape;
+    expect(q[0] == k[0] && q[3] == k[3] && is_multiple(q[2], k[2]), "keys that fit its queries");
+    expect(in(2) == Type{in(0).dtype, {k[0], k[1], k[2], v[3]}}, "values that fit its keys");
+    expect(is_float(in(0).dtype) && q[3].is_constant() && v[3].is_constant(), "fixed float heads");
+    if (count() == 4) {
+      expect(in(3).shape == Shape{q[0], q[2], q[1], k[1]}, "a mask of its scores' shape");
+      expect(in(3).dtype == DType::boolean || is_float(in(3).dtype), "a boolean or float mask");
+    }
+    return {q[0], q[1], q[2], v[3]};
+  }
+
+  const Graph& graph_;
+  const Node& node_;
+};
+
+}  // namespace
+
+Type infer(const Graph& graph, const Node& node) { return Inference(graph, node).result(); }
+
+}  // namespace cupola

@@ -1,0 +1,61 @@
+#pragma once
+
+// How a back end offers ways to run a region.
+
+#include <span>
+
+#include "fuse/region.h"
+#include "runtime/device.h"
+
+namespace cupola {
+
+class Emitter;
+
+/// A region, and what is known of where it will run.
+struct Problem {
+  const Region& region;
+  const Target& target;
+  const Bindings& usual;  ///< The sizes to tune for. A config must be right at all the others too.
+  Device* device;         ///< Null when the target is not in this machine.
+};
+
+struct Proposal {
+  Json config;
+  /// The cost model's guess. It orders and prunes the candidates, and picks one if none is timed,
+  /// so whichever proposal of a region has the lowest must be sure to run.
+  double microseconds;
+};
+
+struct Tactic {
+  std::string_view name;
+  /// None if it does not apply. Proposals must not depend on anything but the problem.
+  std::vector<Proposal> (*propose)(const Problem& problem);
+  /// Adds the steps for one config. Whatever outputs it leaves, a generic step computes.
+  void (*build)(const Problem& problem, const Json& config, Emitter& emitter);
+  /// How many adjacent regions it takes as one.
+  int span = 1;
+};
+
+/// Device code by name, before it is compiled.
+using Sources = std::map<std::string, std::string>;
+
+struct Backend {
+  /// For every region one of these proposes something. The first that does is the plainest, and
+  /// its first proposal is the reference that the tuner checks the others against.
+  std::span<const Tactic> tactics;
+  /// One step that runs a graph's scalar program. Its operands are the graph's inputs and
+  /// outputs, in those spaces.
+  Step (*generic)(const Graph& graph, const Problem& problem, Sources& sources);
+  /// Source to binary. Thread-safe; null if no step has code.
+  std::string (*compile)(const std::string& source, const Target& target);
+  /// Whether the tuner should time candidates, or take the cost model's word.
+  bool is_timed;
+};
+
+/// The time in microseconds at the target's peak rates: the larger of its arithmetic and of
+/// moving its inputs and outputs once. Estimates are multiples of this, plus kLaunchMicroseconds
+/// for each kernel.
+double roofline(const Problem& problem);
+constexpr double kLaunchMicroseconds = 2;
+
+}  // namespace cupola

@@ -1,0 +1,78 @@
+#pragma once
+
+// What the runtime needs of a back end.
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "runtime/plan.h"
+
+namespace cupola {
+
+/// A CUstream; unused on the CPU.
+using Stream = void*;
+
+/// Device memory, released with its last owner.
+using Memory = std::shared_ptr<std::byte>;
+
+/// A step with its sizes bound, ready to launch. Many threads may launch one at once.
+class Task {
+ public:
+  virtual ~Task() = default;
+  /// Queues the work, given an address for each of the step's operands.
+  virtual void launch(std::span<void* const> operands, Stream stream) const = 0;
+};
+
+/// A task with its addresses.
+struct Launch {
+  /// operands[operand] is `offset` bytes into the call's tensor `argument`: inputs, then outputs.
+  struct Patch {
+    int operand, argument;
+    int64_t offset;
+  };
+
+  std::shared_ptr<const Task> task;
+  std::vector<void*> operands;
+  std::vector<Patch> patches;
+
+  /// Points the operands at this call's tensors, and says whether any has moved.
+  bool patch(std::span<void* const> arguments);
+};
+
+/// Launches that are queued as one: a CUDA graph.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual void replay(std::span<void* const> arguments, Stream stream) = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  /// "cpu" or "cuda:0".
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual const Target& target() const = 0;
+
+  /// Aligned to kOwnAlignment. Releasing it waits for the device.
+  virtual Memory allocate(int64_t bytes) = 0;
+  /// An int32 that both the host and the device can reach.
+  virtual Memory allocate_flag() { return allocate(sizeof(int32_t)); }
+  /// Either side may be host memory. It is complete on return.
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+
+  /// `binary` holds the step's code, if it names any. Compiles nothing.
+  virtual std::shared_ptr<const Task> prepare(const Step& step, std::string_view binary,
+                                              const Bindings& sizes) = 0;
+  /// Null if the device gains nothing by recording.
+  virtual std::unique_ptr<Recording> record(const std::vector<Launch>& /*launches*/) { return {}; }
+  /// Whether the caller is itself recording `stream`.
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
+
+  /// Lets `work` queue launches on a stream of the device's own, and waits for them. Returns
+  /// how many microseconds they took.
+  virtual double execute(const std::function<void(Stream)>& work) = 0;
+};
+
+}  // namespace cupola

@@ -1,0 +1,100 @@
+#pragma once
+
+// What an engine runs. All of it is plain data, saved as JSON.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/type.h"
+
+namespace cupola {
+
+/// The machine that a plan is for.
+struct Target {
+  std::string architecture;  ///< "cpu", or "sm_90" and the like.
+  std::string name = {};     ///< The GPU's model; empty if the plan was made without it.
+  int multiprocessors = 0;
+  int shared_bytes = 0;  ///< The most that one block may have.
+  /// The versions of the libraries whose algorithms a plan names; empty without the GPU.
+  std::map<std::string, int64_t> libraries = {};
+
+  /// 90 for sm_90; 0 for the CPU.
+  [[nodiscard]] int capability() const;
+  bool operator==(const Target&) const = default;
+};
+
+/// The address that a step is given for one of its tensors.
+struct Operand {
+  enum class Space : uint8_t {
+    input,      ///< The call's argument `index`.
+    output,     ///< The call's result `index`.
+    buffer,     ///< The variant's buffer `index`, in the arena.
+    weight,     ///< The plan's weight `index`.
+    workspace,  ///< The libraries' scratch memory, whose contents last for one step.
+    fault,      ///< An int32 that a step sets to 1 on meeting an index out of range.
+  };
+
+  Space space;
+  int index = 0;
+  Expr offset = 0;  ///< In bytes. At offset 0 every operand is aligned to kAlignment.
+
+  [[nodiscard]] bool is_callers() const { return space == Space::input || space == Space::output; }
+  bool operator==(const Operand&) const = default;
+};
+
+/// What the caller's tensors are aligned to on a GPU. The engine's own are to kOwnAlignment.
+constexpr int64_t kAlignment = 16, kOwnAlignment = 256;
+
+/// What the report says of a step. It has no effect on the run.
+struct Note {
+  std::string tactic;
+  std::vector<std::string> ops, modules, sources;
+  double microseconds = 0;  ///< Of its whole region when timed alone, on its first step; or 0.
+};
+
+/// One kernel launch or library call.
+struct Step {
+  std::string kind;  ///< Which of the device's routines reads `parameters`.
+  Json parameters;
+  std::vector<Operand> operands;
+  std::string code = {};  ///< The name of the binary that it runs, if any.
+  Note note = {};
+};
+
+/// A tensor that stays on the device: a stored tensor as it is, or what `pack` makes at load.
+struct Weight {
+  std::vector<std::string> sources;  ///< Stored tensors, which are `pack`'s inputs.
+  int64_t bytes;
+  std::optional<Step> pack = {};  ///< Writes the weight as its output 0.
+};
+
+/// The steps for some range of sizes.
+struct Variant {
+  std::map<std::string, Range> guard;  ///< By symbol. One that is absent may have any size.
+  std::vector<Step> steps;
+  std::vector<Expr> buffers;  ///< Their sizes in bytes.
+  int64_t workspace = 0;
+};
+
+struct Plan {
+  Target target;
+  std::vector<Type> inputs, outputs;
+  std::vector<std::string> input_names;
+  Bindings usual;  ///< The sizes that it was tuned at.
+  std::vector<Weight> weights;
+  std::vector<Variant> variants;  ///< A call takes the first whose guard admits its sizes.
+};
+
+/// Device code, by the name that steps know it by.
+using Binaries = std::map<std::string, Bytes>;
+
+// clang-format off
+void to_json(Json& json, const Target& target); void from_json(const Json& json, Target& target);
+void to_json(Json& json, const Note& note);     void from_json(const Json& json, Note& note);
+void to_json(Json& json, const Step& step);     void from_json(const Json& json, Step& step);
+void to_json(Json& json, const Plan& plan);     void from_json(const Json& json, Plan& plan);
+// clang-format on
+
+}  // namespace cupola
