@@ -1,0 +1,43 @@
+#pragma once
+
+// Shared memory, and asynchronous copies into it. The copies need sm_80 or later.
+
+#include "types.cuh"
+
+/// The unit of a copy, and the length of a row of the matrices that ldmatrix reads.
+constexpr int kChunkBytes = 16;
+template <class T>
+constexpr int kChunkElements = kChunkBytes / sizeof(T);
+
+/// A place in the block's shared memory, in bytes.
+using SharedAddress = u32;
+
+CUPOLA_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+/// The block's dynamic shared memory, of which the launch asks for kBytes, laid out as a Layout.
+template <class Layout, int kBytes>
+CUPOLA_DEVICE Layout& dynamic_shared() {
+  static_assert(sizeof(Layout) == kBytes, "host and device disagree on the size of shared memory");
+  extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
+  return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
+}
+
+/// Starts copying one aligned chunk. Unless `is_inside`, it writes zeros and reads nothing, so
+/// `from` may then point anywhere.
+CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(is_inside ? kChunkBytes : 0)
+               : "memory");
+}
+
+/// Makes a group of the copies that this thread has started since the last. It may be empty.
+CUPOLA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but the latest kPending of this thread's groups. Other threads see the data only
+/// after a barrier.
+template <int kPending = 0>
+CUPOLA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
