@@ -1,0 +1,15 @@
+#include <array>
+
+#include "cpu/cpu.h"
+#include "cpu/tactics/tactics.h"
+
+namespace cupola::cpu {
+
+const Backend& backend() {
+  static const std::array tactics{kGeneric, kMatmul, kConvolution, kAttention};
+  static const Backend backend{
+      .tactics = tactics, .generic = generic_step, .compile = nullptr, .is_timed = false};
+  return backend;
+}
+
+}  // namespace cupola::cpu

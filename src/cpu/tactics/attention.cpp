@@ -1,0 +1,45 @@
+#include "cpu/tactics/anchor.h"
+#include "cpu/tactics/tactics.h"
+
+namespace cupola::cpu {
+namespace {
+
+std::vector<Proposal> propose(const Problem& problem) {
+  return propose_for(Op::attention, problem);
+}
+
+void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
+  const Graph& graph = emitter.graph();
+  const Value anchor = problem.region.anchors()[0];
+  const Node& node = graph[anchor];
+  const DType dtype = compute_type(node.type.dtype);
+
+  std::vector<Operand> operands;
+  std::vector<Shape> strides;
+  const auto add = [&](Value value, DType as, Contiguous contiguous) {
+    Emitter::Strided view = strided(emitter, value, as, contiguous);
+    operands.push_back(view.operand);
+    strides.push_back(std::move(view.strides));
+  };
+  for (Value value : std::span(node.operands).first(3)) add(value, dtype, Contiguous::last);
+  const bool is_mask_boolean = graph[node.operands.back()].type.dtype == DType::boolean;
+  if (node.operands.size() == 4) {
+    add(node.operands[3], is_mask_boolean ? DType::boolean : dtype, Contiguous::none);
+  }
+  operands.push_back(computed_result(emitter, anchor));
+  emitter.add({"cpu.attention",
+               {{"dtype", dtype},
+                {"query", graph[node.operands[0]].type.shape},
+                {"value", graph[node.operands[2]].type.shape},
+                {"scale", node.real("scale")},
+                {"causal", node.integer("causal") != 0},
+                {"strides", strides},
+                {"boolean_mask", is_mask_boolean}},
+               std::move(operands)});
+}
+
+}  // namespace
+
+const Tactic kAttention{"attention", propose, build};
+
+}  // namespace cupola::cpu

@@ -1,0 +1,37 @@
+#include "cpu/tactics/tactics.h"
+#include "fuse/program.h"
+
+namespace cupola::cpu {
+namespace {
+
+std::vector<Proposal> propose(const Problem& problem) {
+  // How far an interpreted anchor is from the peak rate.
+  constexpr double kSlowdown = 20;
+  if (problem.region.anchor(Op::attention)) return {};
+  const double slowdown = problem.region.anchors().empty() ? 1 : kSlowdown;
+  return {{Json::object(), slowdown * (roofline(problem) + kLaunchMicroseconds)}};
+}
+
+void build(const Problem& /*problem*/, const Json& /*config*/, Emitter& /*emitter*/) {}
+
+}  // namespace
+
+const Tactic kGeneric{"generic", propose, build};
+
+Step generic_step(const Graph& graph, const Problem& /*problem*/, Sources& /*sources*/) {
+  const Program program = lower(graph);
+  std::vector<Operand> operands;
+  Shape elements;
+  const auto add = [&](Operand::Space space, const Values& tensors) {
+    for (int i = 0; i < std::ssize(tensors); ++i) {
+      operands.push_back({space, i});
+      elements.push_back(graph[tensors[i]].type.elements());
+    }
+  };
+  add(Operand::Space::input, graph.inputs);
+  add(Operand::Space::output, graph.outputs);
+  if (program.can_fault()) operands.push_back({Operand::Space::fault});
+  return {"cpu.program", {{"program", program}, {"elements", elements}}, std::move(operands)};
+}
+
+}  // namespace cupola::cpu

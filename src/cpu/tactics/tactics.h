@@ -1,0 +1,14 @@
+#pragma once
+
+#include "plan/tactic.h"
+
+namespace cupola::cpu {
+
+/// Interprets the region's scalar program. Takes anything but attention.
+extern const Tactic kGeneric;
+Step generic_step(const Graph& graph, const Problem& problem, Sources& sources);
+
+/// These run a float anchor alone, and leave the work around it to generic steps.
+extern const Tactic kMatmul, kConvolution, kAttention;
+
+}  // namespace cupola::cpu

@@ -1,0 +1,46 @@
+#pragma once
+
+// The kinds of step that the CPU runs. Engine files hold these names and parameters, so they may
+// only be added to. Sizes and strides are expressions, in elements. A `dtype` is f32 or f64.
+
+#include "runtime/device.h"
+
+namespace cupola::cpu {
+
+/// "cpu.program": a scalar `program`, and the `elements` of each of its tensors. The operands are
+/// its inputs, its outputs, and the fault flag if it can fault.
+std::shared_ptr<const Task> prepare_program(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.matmul": a[..., M, K] by b[..., N, K] into a dense c, which are the operands. Has `dtype`,
+/// c's `shape`, the `depth` K, `a_strides` and `b_strides`. The last axis of a is contiguous, and
+/// one of the last two of b.
+std::shared_ptr<const Task> prepare_matmul(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.convolution": the IR's op on dense operands x, filter and result. Has `dtype`, the shapes
+/// `input`, `filter` and `output`, and `strides`, `padding`, `dilations` and `groups`.
+std::shared_ptr<const Task> prepare_convolution(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.depthwise": the same with one channel in each group, in and out. The filter's first axis
+/// is last in memory.
+std::shared_ptr<const Task> prepare_depthwise(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.attention": the IR's op on operands q, k, v, the mask if any, and a dense result. Has
+/// `dtype`, the shapes `query` and `value`, `scale`, `causal`, and the `strides` of each operand
+/// but the result. The last axes of q, k and v are contiguous. The mask has `dtype` and is added,
+/// unless `boolean_mask`.
+std::shared_ptr<const Task> prepare_attention(const Json& parameters, const Bindings& sizes);
+
+inline Ints evaluate_at(const Json& shape, const Bindings& sizes) {
+  return evaluate(shape.get<Shape>(), sizes);
+}
+
+/// Makes a Typed<float> or a Typed<double>, as `dtype` says.
+template <template <class> class Typed>
+std::shared_ptr<const Task> prepare_typed(const Json& parameters, const Bindings& sizes) {
+  if (parameters.at("dtype").get<DType>() == DType::f64) {
+    return std::make_shared<Typed<double>>(parameters, sizes);
+  }
+  return std::make_shared<Typed<float>>(parameters, sizes);
+}
+
+}  // namespace cupola::cpu
