@@ -1,0 +1,289 @@
+#include "cuda/driver/cublaslt.h"
+
+#include <cublasLt.h>
+
+#include <numeric>
+
+#include "base/check.h"
+#include "cuda/driver/library_calls.h"
+#include "cuda/driver/library_session.h"
+
+#define CUPOLA_LT_STATUS(name, ...) CUPOLA_FUNCTION(cublaslt, name)(__VA_ARGS__)
+#define CUPOLA_LT(name, ...) check_status(CUPOLA_LT_STATUS(name, __VA_ARGS__), #name)
+
+namespace cupola::cuda {
+namespace {
+
+const Library& cublaslt() {
+  static const Library library("libcublasLt.so.13", "Install it: pip install nvidia-cublas");
+  return library;
+}
+
+void check_status(cublasStatus_t status, const char* call) {
+  if (status == CUBLAS_STATUS_SUCCESS) [[likely]]
+    return;
+  fail<DeviceError>("{} failed: {} (cuBLAS status {})", call,
+                    CUPOLA_LT_STATUS(cublasLtGetStatusString, status), static_cast<int>(status));
+}
+
+struct CublasLtState {
+  CublasLtState() { CUPOLA_LT(cublasLtCreate, &handle); }
+  cublasLtHandle_t handle = nullptr;
+};
+using CublasLt = PerGpu<CublasLtState>;
+
+struct Destroy {
+  void operator()(cublasLtMatmulDesc_t p) const { CUPOLA_LT_STATUS(cublasLtMatmulDescDestroy, p); }
+  void operator()(cublasLtMatrixLayout_t p) const {
+    CUPOLA_LT_STATUS(cublasLtMatrixLayoutDestroy, p);
+  }
+  void operator()(cublasLtMatmulPreference_t p) const {
+    CUPOLA_LT_STATUS(cublasLtMatmulPreferenceDestroy, p);
+  }
+};
+using Operation = std::unique_ptr<cublasLtMatmulDescOpaque_t, Destroy>;
+using Layout = std::unique_ptr<cublasLtMatrixLayoutOpaque_t, Destroy>;
+using Preference = std::unique_ptr<cublasLtMatmulPreferenceOpaque_t, Destroy>;
+
+// A value's type must have the width that cublasLt.h gives for the attribute.
+void set(const Operation& to, cublasLtMatmulDescAttributes_t name, auto value) {
+  CUPOLA_LT(cublasLtMatmulDescSetAttribute, to.get(), name, &value, sizeof value);
+}
+void set(const Layout& to, cublasLtMatrixLayoutAttribute_t name, auto value) {
+  CUPOLA_LT(cublasLtMatrixLayoutSetAttribute, to.get(), name, &value, sizeof value);
+}
+void set(const Preference& to, cublasLtMatmulPreferenceAttributes_t name, auto value) {
+  CUPOLA_LT(cublasLtMatmulPreferenceSetAttribute, to.get(), name, &value, sizeof value);
+}
+
+/// With its id, these define an algorithm. Each is read as the low bytes of a uint32_t.
+struct Setting {
+  const char* name;
+  cublasLtMatmulAlgoConfigAttributes_t attribute;
+  size_t bytes;
+};
+constexpr std::array<Setting, 8> kSettings{{
+    {"tile", CUBLASLT_ALGO_CONFIG_TILE_ID, 4},
+    {"stages", CUBLASLT_ALGO_CONFIG_STAGES_ID, 4},
+    {"split_k", CUBLASLT_ALGO_CONFIG_SPLITK_NUM, 4},
+    {"reduction", CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, 4},
+    {"swizzle", CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, 4},
+    {"custom", CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, 4},
+    {"inner_shape", CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, 2},
+    {"cluster_shape", CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2},
+}};
+
+Json describe(const cublasLtMatmulAlgo_t& algorithm) {
+  const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, size_t bytes) {
+    uint32_t value = 0;
+    size_t written = 0;
+    CUPOLA_LT(cublasLtMatmulAlgoConfigGetAttribute, &algorithm, attribute, &value, bytes, &written);
+    return value;
+  };
+  Json saved{{"id", get(CUBLASLT_ALGO_CONFIG_ID, 4)}};
+  for (const auto& [name, attribute, bytes] : kSettings) saved[name] = get(attribute, bytes);
+  return saved;
+}
+
+cudaDataType_t data_type(DType dtype) {
+  switch (dtype) {
+    case DType::f16: return CUDA_R_16F;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::f32: return CUDA_R_32F;
+    case DType::f64: return CUDA_R_64F;
+    default: fail<DeviceError>("cuBLASLt cannot multiply {}", long_name(dtype));
+  }
+}
+
+/// A call's descriptors, at bound sizes. cuBLASLt is column-major, so it computes the transpose:
+/// its A is our b, its B is our a, and its bias runs along our rows.
+class Product {
+ public:
+  using Algorithm = cublasLtMatmulHeuristicResult_t;
+
+  Product(CublasLtCall call, const Bindings& sizes) : call_(std::move(call)) {
+    cublasLtMatmulDesc_t operation = nullptr;
+    CUPOLA_LT(cublasLtMatmulDescCreate, &operation, arithmetic(), scale_type());
+    operation_.reset(operation);
+    set(operation_, CUBLASLT_MATMUL_DESC_TRANSA, call_.b.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, call_.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue());
+    // The heuristics look at the bias's address, for its alignment only.
+    if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{kAlignment});
+
+    const Expr result_stride = call_.m * call_.n;
+    a_ = layout(call_.a, call_.m, call_.k, sizes);
+    b_ = layout(call_.b, call_.n, call_.k, sizes);
+    result_ = layout({.leading = call_.n, .batch_stride = result_stride}, call_.m, call_.n, sizes);
+    if (call_.batch.evaluate(sizes) > 1) {
+      result_alignment_ =
+          std::gcd(kAlignment, result_stride.evaluate(sizes) * size_of(call_.dtype));
+    }
+  }
+
+  /// The heuristics' picks that fit the call's workspace.
+  [[nodiscard]] std::vector<Algorithm> search(cublasLtHandle_t handle, int count) const {
+    cublasLtMatmulPreference_t created = nullptr;
+    CUPOLA_LT(cublasLtMatmulPreferenceCreate, &created);
+    const Preference wanted(created);
+    set(wanted, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, call_.choice.workspace);
+    // The other schemes round split-K's partial sums to the result's dtype.
+    set(wanted, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    for (const auto& [name, alignment] :
+         {std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, call_.b.alignment},
+          std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call_.a.alignment},
+          std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result_alignment_},
+          std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result_alignment_}}) {
+      set(wanted, name, static_cast<uint32_t>(alignment));
+    }
+
+    std::vector<Algorithm> found(count);
+    const cublasStatus_t status = CUPOLA_LT_STATUS(
+        cublasLtMatmulAlgoGetHeuristic, handle, operation_.get(), b_.get(), a_.get(), result_.get(),
+        result_.get(), wanted.get(), count, found.data(), &count);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+    check_status(status, "cublasLtMatmulAlgoGetHeuristic");
+    found.resize(count);
+    std::erase_if(found, [](const Algorithm& one) { return one.state != CUBLAS_STATUS_SUCCESS; });
+    return found;
+  }
+
+  /// The algorithm that `describe` saved, if it serves these sizes within the call's workspace.
+  [[nodiscard]] std::optional<Algorithm> restore(cublasLtHandle_t handle, const Json& saved) const {
+    if (saved.is_null()) return std::nullopt;
+    const cudaDataType_t type = data_type(call_.dtype);
+    cublasLtMatmulAlgo_t algorithm{};
+    if (CUPOLA_LT_STATUS(cublasLtMatmulAlgoInit, handle, arithmetic(), scale_type(), type, type,
+                         type, type, saved.at("id").get<int>(),
+                         &algorithm) != CUBLAS_STATUS_SUCCESS) {
+      return std::nullopt;
+    }
+    for (const auto& [name, attribute, bytes] : kSettings) {
+      const auto value = saved.at(name).get<uint32_t>();
+      CUPOLA_LT(cublasLtMatmulAlgoConfigSetAttribute, &algorithm, attribute, &value, bytes);
+    }
+    Algorithm checked{};
+    if (CUPOLA_LT_STATUS(cublasLtMatmulAlgoCheck, handle, operation_.get(), b_.get(), a_.get(),
+                         result_.get(), result_.get(), &algorithm,
+                         &checked) != CUBLAS_STATUS_SUCCESS ||
+        std::cmp_greater(checked.workspaceSize, call_.choice.workspace)) {
+      return std::nullopt;
+    }
+    checked.algo = algorithm;  // The check leaves this field alone.
+    return checked;
+  }
+
+  /// Writes to the descriptor, so the caller must hold the session.
+  void run(cublasLtHandle_t handle, const cublasLtMatmulAlgo_t& algorithm,
+           std::span<void* const> operands, Stream stream) const {
+    static constexpr std::array<float, 2> kFloats{0, 1};
+    static constexpr std::array<double, 2> kDoubles{0, 1};
+    const auto factor = [&](bool is_one) -> const void* {
+      if (call_.dtype == DType::f64) return &kDoubles[is_one];
+      return &kFloats[is_one];
+    };
+    void *a = operands[0], *b = operands[1], *result = operands[2];
+    if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[3]);
+    const void* addend = call_.residual ? operands[call_.bias ? 4 : 3] : result;
+    void* workspace = call_.choice.workspace > 0 ? operands.back() : nullptr;
+    CUPOLA_LT(cublasLtMatmul, handle, operation_.get(), factor(true), b, b_.get(), a, a_.get(),
+              factor(call_.residual), addend, result_.get(), result, result_.get(), &algorithm,
+              workspace, call_.choice.workspace, static_cast<cudaStream_t>(stream));
+  }
+
+ private:
+  [[nodiscard]] cudaDataType_t scale_type() const { return data_type(compute_type(call_.dtype)); }
+
+  [[nodiscard]] cublasComputeType_t arithmetic() const {
+    if (call_.dtype == DType::f64) return CUBLAS_COMPUTE_64F;
+    return call_.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  }
+
+  [[nodiscard]] cublasLtEpilogue_t epilogue() const {
+    if (call_.relu) return call_.bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+    return call_.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+
+  [[nodiscard]] Layout layout(const CublasLtMatrix& matrix, Expr rows, Expr columns,
+                              const Bindings& sizes) const {
+    if (matrix.transposed) std::swap(rows, columns);
+    cublasLtMatrixLayout_t created = nullptr;
+    CUPOLA_LT(cublasLtMatrixLayoutCreate, &created, data_type(call_.dtype), columns.evaluate(sizes),
+              rows.evaluate(sizes), matrix.leading.evaluate(sizes));
+    Layout layout(created);
+    if (const int64_t batch = call_.batch.evaluate(sizes); batch > 1) {
+      require<DeviceError>(std::in_range<int32_t>(batch), "cuBLASLt takes no batch of {}", batch);
+      set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+      set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride.evaluate(sizes));
+    }
+    return layout;
+  }
+
+  CublasLtCall call_;
+  Operation operation_;
+  Layout a_, b_, result_;
+  int64_t result_alignment_ = kAlignment;
+};
+
+class ProductTask final : public Task {
+ public:
+  ProductTask(CublasLt& library, Product product, const cublasLtMatmulAlgo_t& algorithm)
+      : library_(library), product_(std::move(product)), algorithm_(algorithm) {}
+
+  void launch(std::span<void* const> operands, Stream stream) const override {
+    const CublasLt::Session session(library_);
+    product_.run(session->handle, algorithm_, operands, stream);
+  }
+
+ private:
+  CublasLt& library_;
+  Product product_;
+  cublasLtMatmulAlgo_t algorithm_;
+};
+
+bool is_empty(const CublasLtCall& call, const Bindings& sizes) {
+  return (call.batch * call.m * call.n).evaluate(sizes) == 0;
+}
+
+}  // namespace
+
+int64_t cublaslt_version() { return static_cast<int64_t>(CUPOLA_LT_STATUS(cublasLtGetVersion)); }
+
+std::vector<LibraryChoice> suggest(Gpu& gpu, const CublasLtCall& call, const Bindings& sizes,
+                                   int count) {
+  if (is_empty(call, sizes)) return {LibraryChoice{}};
+  const CublasLt::Session session(CublasLt::of(gpu));
+  const Product product(call, sizes);
+  std::vector<LibraryChoice> choices;
+  for (const Product::Algorithm& found : product.search(session->handle, count)) {
+    Json saved = describe(found.algo);
+    if (const auto restored = product.restore(session->handle, saved)) {
+      const size_t workspace = std::max(found.workspaceSize, restored->workspaceSize);
+      choices.push_back({std::move(saved), static_cast<int64_t>(workspace)});
+    } else if (choices.empty()) {
+      choices.emplace_back();  // The first pick can be had without a name.
+    }
+  }
+  return choices;
+}
+
+std::shared_ptr<const Task> prepare_cublaslt(Gpu& gpu, const Step& step, const Bindings& sizes) {
+  const auto call = step.parameters.get<CublasLtCall>();
+  if (is_empty(call, sizes)) return std::make_shared<EmptyTask>();
+  CublasLt& library = CublasLt::of(gpu);
+  const CublasLt::Session session(library);
+  Product product(call, sizes);
+  auto algorithm = product.restore(session->handle, call.choice.algorithm);
+  if (!algorithm) {
+    const auto found = product.search(session->handle, 1);
+    require<DeviceError>(!found.empty(),
+                         "cuBLASLt has no algorithm on {} for a {} product with (batch, m, n, k) = "
+                         "{}. Compile the model on this GPU, for these sizes.",
+                         gpu.name(), long_name(call.dtype),
+                         evaluate(Shape{call.batch, call.m, call.n, call.k}, sizes));
+    algorithm = found[0];
+  }
+  return std::make_shared<ProductTask>(library, std::move(product), algorithm->algo);
+}
+
+}  // namespace cupola::cuda
