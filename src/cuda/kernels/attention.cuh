@@ -68,7 +68,6 @@ CUPOLA_DEVICE Real to_bias(T element) {
 template <class Config>
 struct Work {
   using T = typename Config::Element;
-  static constexpr bool kHasMask = !is_same<typename Config::Mask, void>;
 
   const Arguments<Config>& arguments;
   i64 batch, head, first_query;
@@ -78,6 +77,7 @@ struct Work {
 
   CUPOLA_DEVICE explicit Work(const Arguments<Config>& all) : arguments(all) {
     constexpr u32 kParts = (Config::kWidth + Config::kColumns - 1) / Config::kColumns;
+    __builtin_assume(threadIdx.x < Config::kThreads);
     const u32 tiles = (all.queries + Config::kQueries - 1) / Config::kQueries;
     const u32 heads = all.heads, block = blockIdx.x / (kParts > 0 ? kParts : 1);
     u32 tile = block % tiles, sequence = block / tiles;
@@ -112,7 +112,7 @@ struct Work {
 
   /// How many keys of the tile that starts at `key` exist.
   CUPOLA_DEVICE int keys_from(i64 key) const {
-    return count_before<Config::kKeys>(arguments.keys, key);
+    return tile_size<Config::kKeys>(arguments.keys, key);
   }
 
   /// How many of those the causal rule lets `row` see.
@@ -121,25 +121,24 @@ struct Work {
     return count_before<Config::kKeys>(min(arguments.keys, first_query + row + 1), key);
   }
 
-  /// `product` scaled, plus the mask's bias for key `offset` of the tile that starts at `key`.
-  /// It is rounded here, so that the largest score of a row less itself is exactly zero.
+  /// What the mask adds to a row's score for key `offset` of the tile that starts at `key`.
   template <class Real>
-  CUPOLA_DEVICE Real score(Real product, Real scale, int row, i64 key, int offset) const {
-    if constexpr (kHasMask) {
-      // Rows are clamped rather than skipped, so that a mask which they share is loaded once.
+  CUPOLA_DEVICE Real bias(int row, i64 key, int offset) const {
+    if constexpr (!is_same<typename Config::Mask, void>) {
       const auto& mask = arguments.mask;
       const i64 start = batch * mask.batch_stride + head * mask.head_stride +
                         (first_query + min(row, queries - 1)) * mask.query_stride +
                         key * mask.key_stride;
       typename Config::Mask element{};
       if (offset < keys_from(key)) element = mask.data[start + offset * mask.key_stride];
-      return fma(product, scale, to_bias<Real>(element));
-    } else if constexpr (is_same<Real, f32>) {
-      return __fmul_rn(product, scale);
+      return to_bias<Real>(element);
     } else {
-      return __dmul_rn(product, scale);
+      return 0;
     }
   }
+
+  /// Not so for a mask of padding, which one load then serves for many rows.
+  CUPOLA_DEVICE bool bias_varies_by_row() const { return arguments.mask.query_stride != 0; }
 
  private:
   CUPOLA_DEVICE i64 group() const {
@@ -149,15 +148,18 @@ struct Work {
   /// The first test lets a constant extent that leaves no partial tile give a constant.
   template <int kSize>
   static CUPOLA_DEVICE int tile_size(i64 extent, i64 first) {
-    return extent % kSize == 0 ? kSize : count_before<kSize>(extent, first);
+    return extent > 0 && extent % kSize == 0 ? kSize : count_before<kSize>(extent, first);
   }
 };
 
 /// The softmax of one row, whose scores come a tile at a time to kLanes adjacent lanes.
-/// Exponential::of(x) is e^x, in whatever unit the scores have.
+/// Math has reciprocal(x), and exponential(x) in whatever base the scores are.
+///
+/// A score must come rounded, as from fma(). A bare product could fuse with the subtraction of the
+/// peak, and leave a large score's rounding error in the exponent.
 ///
 /// A NaN score never becomes the peak, but its weight is NaN, and so then is the row's result.
-template <class Real, int kLanes, class Exponential>
+template <class Real, int kLanes, class Math>
 struct Softmax {
   Real peak = minus_infinity();  ///< The row's largest score so far.
   Real total = 0;                ///< The sum of this lane's weights, relative to the peak.
@@ -188,10 +190,10 @@ struct Softmax {
 
   /// A row that has seen only -inf has weights of zero.
   CUPOLA_DEVICE Real relative(Real score) const {
-    return Exponential::of(score - (peak == minus_infinity() ? 0 : peak));
+    return Math::exponential(score - (peak == minus_infinity() ? 0 : peak));
   }
 
-  CUPOLA_DEVICE Real normaliser() const { return total == 0 ? 0 : 1 / total; }
+  CUPOLA_DEVICE Real normaliser() const { return total == 0 ? 0 : Math::reciprocal(total); }
 };
 
 }  // namespace attention

@@ -32,8 +32,9 @@ class FmaForm {
   static_assert(kQueries % kTeams == 0 && kKeys % kLanes == 0 && kColumns % (2 * kLanes) == 0);
   static_assert(kDepthStep % (2 * kChunk) == 0);
 
-  struct Exponential {
-    static CUPOLA_DEVICE Real of(Real x) { return exp(x); }
+  struct Math {
+    static CUPOLA_DEVICE Real exponential(Real x) { return exp(x); }
+    static CUPOLA_DEVICE Real reciprocal(Real x) { return 1 / x; }
   };
 
   /// Rows that are read a chunk at a time are an odd number of chunks long, to spread the banks.
@@ -119,14 +120,18 @@ class FmaForm {
   /// Leaves the tile's weights in shared memory, and brings the sums so far to the same scale.
   CUPOLA_DEVICE void weigh(Scores& scores, i64 key) {
     const Real scale = static_cast<Real>(work_.arguments.scale);
+    Real biases[kLaneKeys];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const int seen = work_.keys_seen(row(r), key);
       Real largest = minus_infinity();
 #pragma unroll
       for (int k = 0; k < kLaneKeys; ++k) {
-        const Real score = work_.score(scores[r][k], scale, row(r), key, key_offset(k));
-        scores[r][k] = key_offset(k) < seen ? score : minus_infinity();
+        if (r == 0 || work_.bias_varies_by_row()) {
+          biases[k] = work_.template bias<Real>(row(r), key, key_offset(k));
+        }
+        scores[r][k] =
+            key_offset(k) < seen ? fma(scores[r][k], scale, biases[k]) : minus_infinity();
         largest = fmax(largest, scores[r][k]);
       }
       const Real factor = softmax_[r].raise_peak(largest);
@@ -186,7 +191,7 @@ class FmaForm {
 
   const Work<Config> work_;
   Shared& shared_ = dynamic_shared<Shared, Config::kSharedBytes>();
-  Softmax<Real, kLanes, Exponential> softmax_[kLaneRows];
+  Softmax<Real, kLanes, Math> softmax_[kLaneRows];
   Real sums_[kLaneRows][2 * kLanePairs] = {};
 };
 

@@ -42,16 +42,25 @@ class MmaForm {
   /// as its lowest value would overflow.
   static constexpr bool kIsBase2 = !is_float<typename Config::Mask>;
   static constexpr f64 kLog2E = 1.4426950408889634;
-  struct Exponential {
-    static CUPOLA_DEVICE f32 of(f32 x) { return approximate_exp2(kIsBase2 ? x : x * f32(kLog2E)); }
+  struct Math {
+    static CUPOLA_DEVICE f32 exponential(f32 x) {
+      return approximate_exp2(kIsBase2 ? x : x * f32{kLog2E});
+    }
+    static CUPOLA_DEVICE f32 reciprocal(f32 x) { return approximate_reciprocal(x); }
   };
-  using RowSoftmax = Softmax<f32, 4, Exponential>;
+  using RowSoftmax = Softmax<f32, 4, Math>;
+
+  using QueryTile = Tile<T, kQueries, kPaddedDepth>;
+  using KeyTile = Tile<T, kKeys, kPaddedDepth>;
+  using ValueTile = Tile<T, kKeys, kColumns>;
+  template <class Of>
+  using Fetcher = typename Of::template Fetcher<kThreads>;
 
   union Shared {
     struct {
-      Tile<T, kQueries, kPaddedDepth> queries;
-      Tile<T, kKeys, kPaddedDepth> keys;
-      Tile<T, kKeys, kColumns> values;
+      QueryTile queries;
+      KeyTile keys;
+      ValueTile values;
     } in;
     struct {
       f32 sums[kKeyWarps][kQueries][kColumns + 8];  // Padded against bank conflicts.
@@ -65,10 +74,24 @@ class MmaForm {
 
   /// Keys and values have one buffer each, which is refilled while the other is in use.
   CUPOLA_DEVICE void attend() {
+    const i64 query_stride = work_.arguments.query.token_stride;
+    const Fetcher<QueryTile> queries(shared_.in.queries, work_.query(), query_stride);
+    const i64 key_stride = work_.arguments.key.token_stride;
+    const Fetcher<KeyTile> keys(shared_.in.keys, work_.key(0), key_stride);
+    const i64 value_stride = work_.arguments.value.token_stride;
+    const Fetcher<ValueTile> values(shared_.in.values, work_.value(0), value_stride);
+    const auto fetch_keys = [&](i64 key) {
+      keys.fetch(key * key_stride, work_.keys_from(key), Config::kDepth);
+      commit_copies();
+    };
+    const auto fetch_values = [&](i64 key) {
+      values.fetch(key * value_stride, work_.keys_from(key), work_.columns);
+      commit_copies();
+    };
+
     wait_for_previous_kernel();
     let_next_kernel_start();
-    shared_.in.queries.template fetch<kThreads>(work_.query(), work_.arguments.query.token_stride,
-                                                work_.queries, Config::kDepth);
+    queries.fetch(0, work_.queries, Config::kDepth);
     fetch_keys(0);
     fetch_values(0);
     wait_for_copies<1>();
@@ -96,18 +119,6 @@ class MmaForm {
     store_result();
   }
 
-  CUPOLA_DEVICE void fetch_keys(i64 key) {
-    shared_.in.keys.template fetch<kThreads>(work_.key(key), work_.arguments.key.token_stride,
-                                             work_.keys_from(key), Config::kDepth);
-    commit_copies();
-  }
-
-  CUPOLA_DEVICE void fetch_values(i64 key) {
-    shared_.in.values.template fetch<kThreads>(work_.value(key), work_.arguments.value.token_stride,
-                                               work_.keys_from(key), work_.columns);
-    commit_copies();
-  }
-
   CUPOLA_DEVICE void multiply_keys(Scores& scores) const {
 #pragma unroll
     for (int d = 0; d < kPaddedDepth; d += kStep) {
@@ -127,11 +138,14 @@ class MmaForm {
     const f32 scale = static_cast<f32>(work_.arguments.scale * (kIsBase2 ? kLog2E : 1));
     const int first = first_key() + fragment_column();
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
+    for (int i = 0; i < 2 * kKeyTiles; ++i) {
+      f32 bias;
 #pragma unroll
-      for (int i = 0; i < 2 * kKeyTiles; ++i) {
-        f32& score = element(scores, r, i);
-        score = work_.score(score, scale, row(r), key, first + column(i));
+      for (int r = 0; r < kLaneRows; ++r) {
+        if (r == 0 || work_.bias_varies_by_row()) {
+          bias = work_.template bias<f32>(row(r), key, first + column(i));
+        }
+        element(scores, r, i) = fma(element(scores, r, i), scale, bias);
       }
     }
     if (work_.keys_seen(0, key) == kKeys) return;
@@ -218,11 +232,15 @@ class MmaForm {
 
   /// Adds up the warps' sums, always in the same order.
   CUPOLA_DEVICE void store_result() const {
-    constexpr int kRun = 4, kRuns = kColumns / kRun;
+    constexpr int kRun = 4, kRuns = kColumns / kRun, kRowStep = kThreads / kRuns;
+    static_assert(kRowStep > 0);
+    const int top = threadIdx.x / kRuns, column = threadIdx.x % kRuns * kRun;
+    if (top >= kRowStep || column >= work_.columns) return;
+    T* const result = work_.result(top) + column;
 #pragma unroll
-    for (int first = 0; first < kQueries * kRuns; first += kThreads) {
-      const int row = (first + threadIdx.x) / kRuns, column = (first + threadIdx.x) % kRuns * kRun;
-      if (row >= work_.queries || column >= work_.columns) continue;
+    for (int down = 0; down < kQueries; down += kRowStep) {
+      const int row = top + down;
+      if (row >= work_.queries) break;
       Run<f32, kRun> sum = load_run<kRun>(&shared_.out.sums[0][row][column]);
 #pragma unroll
       for (int w = 1; w < kKeyWarps; ++w) {
@@ -230,7 +248,7 @@ class MmaForm {
 #pragma unroll
         for (int i = 0; i < kRun; ++i) sum.at[i] += part.at[i];
       }
-      store_run<kRun>(work_.result(row) + column, sum.at);
+      store_run<kRun>(result + down * work_.arguments.result.token_stride, sum.at);
     }
   }
 

@@ -32,6 +32,14 @@ CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside
                : "memory");
 }
 
+/// Has a copy's addresses worked out by this point. The assembler would sink that arithmetic below
+/// wait_for_previous_kernel(), where nothing hides it, were it not for a store that never happens.
+CUPOLA_DEVICE void prepare_copy(SharedAddress to, const void* from) {
+  asm volatile("{.reg .pred odd; setp.eq.u64 odd, %1, 1; @odd st.global.u32 [%1], %0;}" ::"r"(to),
+               "l"(from)
+               : "memory");
+}
+
 /// Makes a group of the copies that this thread has started since the last. It may be empty.
 CUPOLA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -18,24 +18,41 @@ struct alignas(kChunkBytes) Tile {
 
   T at[kRows][kPitch];
 
-  /// The block's kThreads start copying a matrix of `rows` by `columns` into the top left corner,
-  /// and zeros into the rest. Its rows are `stride` apart, and made of whole, aligned chunks.
+  /// One thread's part in filling a tile from a matrix whose rows are `stride` apart, and made of
+  /// whole, aligned chunks. Making one reads nothing, so it can precede the wait for the matrix.
   template <int kThreads>
-  CUPOLA_DEVICE void fetch(const T* from, i64 stride, int rows, int columns) {
-    // A thread keeps to one column, so that its addresses differ by constants.
-    constexpr int kChunks = kColumns / kChunk, kStep = kThreads / kChunks;
-    static_assert(kStep > 0, "a row has more chunks than the block has threads");
-    const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk;
-    if (kThreads % kChunks != 0 && row >= kStep) return;
-    const int rows_left = column < columns ? rows - row : 0;
-    from += row * stride + column;
+  class Fetcher {
+   public:
+    CUPOLA_DEVICE Fetcher(Tile& tile, const T* matrix, i64 stride)
+        : to_(tile.address(row(), column())),
+          from_(matrix + row() * stride + column()),
+          stride_(stride) {
+      prepare_copy(to_, from_);
+    }
+
+    /// Starts copying the `rows` by `columns` elements that begin `offset` into the matrix to the
+    /// tile's top left corner, and zeros to the rest of it.
+    CUPOLA_DEVICE void fetch(i64 offset, int rows, int columns) const {
+      if (kThreads % kChunks != 0 && row() >= kStep) return;
+      const int rows_left = column() < columns ? rows - row() : 0;
 #pragma unroll
-    for (int i = 0; i < kRows; i += kStep) {
-      if (i + kStep <= kRows || i + row < kRows) {
-        copy_async(address(row + i, column), from + i * stride, i < rows_left);
+      for (int i = 0; i < kRows; i += kStep) {
+        if (i + kStep > kRows && i + row() >= kRows) break;
+        copy_async(to_ + i * kPitch * sizeof(T), from_ + offset + i * stride_, i < rows_left);
       }
     }
-  }
+
+   private:
+    // A thread keeps to one column, so that its addresses differ by constants.
+    static constexpr int kChunks = kColumns / kChunk, kStep = kThreads / kChunks;
+    static_assert(kStep > 0, "a row has more chunks than the block has threads");
+    static CUPOLA_DEVICE int row() { return threadIdx.x / kChunks; }
+    static CUPOLA_DEVICE int column() { return threadIdx.x % kChunks * kChunk; }
+
+    SharedAddress to_;
+    const T* from_;
+    i64 stride_;
+  };
 
   // Each load reads the block whose top left corner is at `row` and `column`.
 

@@ -1,8 +1,8 @@
 #include "cuda/tactics/attention_tiling.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
+#include <tuple>
 
 namespace cupola::cuda {
 namespace {
@@ -98,7 +98,8 @@ int registers(const AttentionTiling& tiling, const Sizes& sizes) {
   const int scores = tiling.queries * tiling.keys / tiling.threads();
   const int sums = tiling.queries * tiling.columns * tiling.key_warps / tiling.threads();
   const int words = sizes.dtype == DType::f64 ? 2 : 1;
-  const int others = tiling.tensor_cores ? 80 : 112;
+  const int warp_queries = tiling.queries / tiling.query_warps;
+  const int others = tiling.tensor_cores ? 48 + warp_queries : 112;
   return (scores + sums + (sizes.has_mask ? scores / 2 : 0)) * words + others;
 }
 
@@ -135,7 +136,8 @@ std::optional<Candidate> assess(AttentionTiling tiling, const Sizes& sizes, cons
 
   const int64_t blocks = sizes.sequences * tiles_of(sizes.queries, tiling.queries) *
                          tiles_of(sizes.width, tiling.columns);
-  const int64_t turns = std::max<int64_t>(tiles_of(blocks, target.multiprocessors), 1);
+  const int multiprocessors = std::max(target.multiprocessors, 1);
+  const int64_t turns = std::max<int64_t>(tiles_of(blocks, multiprocessors), 1);
   tiling.resident_blocks =
       static_cast<int>(std::min<int64_t>({turns, kMostResident, target.shared_bytes / shared_bytes,
                                           kRegisterFile / (tiling.threads() * thread_registers)}));
@@ -148,7 +150,8 @@ std::optional<Candidate> assess(AttentionTiling tiling, const Sizes& sizes, cons
   const double query_cycles =
       static_cast<double>(tiling.queries * sizes.depth * size_of(sizes.dtype)) / 64;
   const double result_cycles = tiling.queries * tiling.columns * (tiling.key_warps + 0.5) / 16;
-  const double busy = tiles * cycles_a_tile(tiling, sizes) + query_cycles + result_cycles;
+  const double stalls = 1 + 32.0 / (tiling.threads() * tiling.resident_blocks);  // With few warps.
+  const double busy = tiles * cycles_a_tile(tiling, sizes) * stalls + query_cycles + result_cycles;
   const double idle = kBlockLatency + tiles * kTileLatency * (tiling.tensor_cores ? 1 : 4);
   const double cycles = static_cast<double>(turns) * busy +
                         static_cast<double>(tiles_of(turns, tiling.resident_blocks)) * idle;
