@@ -1,0 +1,19 @@
+"""Translates an exported program into the IR: one short function for each ATen op, by family."""
+
+from cupola.lower import (  # noqa: F401 (each registers its lowerings)
+    activations,
+    attention,
+    convolution,
+    creation,
+    indexing,
+    matmul,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
+from cupola.lower.program import Lowered, lower, traced_inputs
+from cupola.lower.registry import is_direct, lowered_ops
+
+__all__ = ["Lowered", "is_direct", "lower", "lowered_ops", "traced_inputs"]

@@ -1,0 +1,42 @@
+"""Matrix products."""
+
+import torch
+
+from cupola.lower.builder import Result
+from cupola.lower.registry import aten, lowers
+from cupola.lower.tensor import Tensor, broadcast_shapes
+
+
+@lowers(aten.linear.default)
+def linear(out: Result, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = _contract(x, weight).reshape(out.shape)
+    return result if bias is None else result + out.cast(bias)
+
+
+@lowers(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def matmul(out: Result, a: Tensor, b: Tensor) -> Tensor:
+    return _contract(a, b.transpose()).reshape(out.shape)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Tensor:
+    result = matmul(out, a, b)
+    result = result if alpha == 1 else result * alpha
+    if beta == 0:  # Then not even a NaN in the bias counts.
+        return result
+    return out.cast(result + (bias if beta == 1 else bias * beta))
+
+
+def _contract(a: Tensor, b: Tensor) -> Tensor:
+    """Sums over the last axis of both. A vector counts as a matrix of one row."""
+    a, b = (x if x.rank > 1 else x.unsqueeze(0) for x in (a, b))
+    if not a.dtype.is_floating_point:
+        terms = a.unsqueeze(-2) * b.unsqueeze(-3)
+        return terms.reduce("add", terms.axes(-1))
+    if b.rank > 2:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a = a.broadcast([*batch, *a.shape[-2:]])
+        b = b.broadcast([*batch, *b.shape[-2:]])
+    b = b.reshape([*b.shape[:-1], a.shape[-1]])
+    tf32 = a.dtype == torch.float32 and a.builder.tf32.matmul
+    return a.builder.add("matmul", [a, b], tf32=int(tf32))

@@ -1,0 +1,128 @@
+"""Sums, extremes and statistics along axes."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+
+from cupola.lower.builder import Result
+from cupola.lower.registry import aten, lowers
+from cupola.lower.tensor import Tensor
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+@lowers(aten.sum.default, aten.sum.dim_IntList)
+def total(out: Result, x: Tensor, axes: Axes = None, *_: object, **__: object) -> Tensor:
+    return _finish(out, _accumulator(out, x).reduce("add", x.axes(axes)))
+
+
+@lowers(aten.prod.default, aten.prod.dim_int)
+def product(out: Result, x: Tensor, axes: Axes = None, *_: object, **__: object) -> Tensor:
+    return _finish(out, _accumulator(out, x).reduce("mul", x.axes(axes)))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(out: Result, x: Tensor, axes: Axes = None, *_: object, **__: object) -> Tensor:
+    return _finish(out, _accumulator(out, x).mean(x.axes(axes)))
+
+
+@lowers(aten.amax.default, aten.max.default)
+def amax(out: Result, x: Tensor, axes: Axes = None, *_: object) -> Tensor:
+    return _finish(out, x.reduce("max", x.axes(axes)))
+
+
+@lowers(aten.amin.default, aten.min.default)
+def amin(out: Result, x: Tensor, axes: Axes = None, *_: object) -> Tensor:
+    return _finish(out, x.reduce("min", x.axes(axes)))
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(out: Result, x: Tensor, axes: Axes = None, *_: object) -> Tensor:
+    return _finish(out, x.to(torch.bool).reduce("max", [] if axes == [] else x.axes(axes)))
+
+
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+def all_(out: Result, x: Tensor, axes: Axes = None, *_: object) -> Tensor:
+    return _finish(out, x.to(torch.bool).reduce("min", [] if axes == [] else x.axes(axes)))
+
+
+@lowers(aten.argmax.default)
+def argmax(out: Result, x: Tensor, axis: int | None, keepdim: bool) -> Tensor:
+    return _extreme(out, "max", x, axis)[1]
+
+
+@lowers(aten.argmin.default)
+def argmin(out: Result, x: Tensor, axis: int | None, keepdim: bool) -> Tensor:
+    return _extreme(out, "min", x, axis)[1]
+
+
+@lowers(aten.max.dim)
+def max_along(out: Result, x: Tensor, axis: int, keepdim: bool) -> list[Tensor]:
+    return _extreme(out, "max", x, axis)
+
+
+@lowers(aten.min.dim)
+def min_along(out: Result, x: Tensor, axis: int, keepdim: bool) -> list[Tensor]:
+    return _extreme(out, "min", x, axis)
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(
+    out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool
+) -> list[Tensor]:
+    return [_finish(out, _variance(x, axes, correction)), mean(out, x, axes)]
+
+
+@lowers(aten.var.correction)
+def var(out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool) -> Tensor:
+    return _finish(out, _variance(x, axes, correction))
+
+
+@lowers(aten.std.correction)
+def std(out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool) -> Tensor:
+    return _finish(out, _variance(x, axes, correction).unary("sqrt"))
+
+
+@lowers(aten.linalg_vector_norm.default)
+def vector_norm(
+    out: Result, x: Tensor, order: float, axes: Axes, *_: object, **__: object
+) -> Tensor:
+    size, axes = _accumulator(out, x).unary("abs"), x.axes(axes)
+    if math.isinf(order):
+        norm = size.reduce("max" if order > 0 else "min", axes)
+    elif order in (0, 1):
+        norm = (size if order else size.ne(0).to(size.dtype)).reduce("add", axes)
+    elif order == 2:
+        norm = (size * size).reduce("add", axes).unary("sqrt")
+    else:
+        norm = size.binary("pow", size, order).reduce("add", axes)
+        norm = norm.binary("pow", norm, 1 / order)
+    return _finish(out, norm)
+
+
+def _accumulator(out: Result, x: Tensor) -> Tensor:
+    return out.cast(x).widen() if out.dtype.is_floating_point else out.cast(x)
+
+
+def _finish(out: Result, reduced: Tensor) -> Tensor:
+    return out.cast(reduced).reshape(out.shape)
+
+
+def _extreme(out: Result, combine: str, x: Tensor, axis: int | None) -> list[Tensor]:
+    """The extreme and its first position. NaN beats every number."""
+    if axis is None or not x.rank:
+        x, axis = x.reshape([x.count(range(x.rank))]), 0
+    axes = x.axes(axis)
+    best = x.reduce(combine, axes)
+    found = x.eq(best) | x.ne(x) if x.dtype.is_floating_point else x.eq(best)
+    position = found.where(x.builder.iota(x.shape, axis), x.shape[axis] - 1).reduce("min", axes)
+    return [best.reshape(out.shape), position.reshape(out.shape)]
+
+
+def _variance(x: Tensor, axes: Axes, correction: float | None) -> Tensor:
+    x, axes = x.widen(), x.axes(axes)
+    deviation = x - x.mean(axes)
+    freedom = x.builder.literal(x.count(axes), x.dtype) - (1 if correction is None else correction)
+    return (deviation * deviation).reduce("add", axes) / freedom.max(0)

@@ -1,0 +1,115 @@
+"""The table of lowerings, and which nodes of a graph they serve."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+aten: Any = torch.ops.aten
+
+Lowering = Callable[..., Any]
+_F = TypeVar("_F", bound=Lowering)
+
+_LOWERINGS: dict[OpOverload, Lowering] = {}
+
+# These say something of sizes or types, which the lowering checks for itself.
+ANNOTATIONS = (
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+
+# With the pointwise ops, these always give a new tensor. A schema without alias marks is no proof
+# of that: dropout, for one, returns its operand.
+_ALLOCATING = {
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.linear, aten.matmul),
+    *(aten.batch_norm, aten.group_norm, aten.layer_norm, aten.cat),
+}
+
+
+def lowers(*ops: OpOverload) -> Callable[[_F], _F]:
+    """Registers a function as the lowering of some ATen overloads.
+
+    It is given a `Result`, then every argument of the op's schema, with a `Tensor` for each tensor.
+    It raises `UnsupportedError` for a form that it cannot express. For an op with several results
+    it returns a sequence, which may stop short of those that are seldom used.
+    """
+
+    def register(function: _F) -> _F:
+        _LOWERINGS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def lowered_ops() -> Collection[OpOverload]:
+    """The ops to keep from being decomposed."""
+    return _LOWERINGS.keys()
+
+
+def find_lowering(node: fx.Node) -> Lowering | None:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return None
+    if op._schema.is_mutable:
+        pure = _pure_twin(op)
+        # With mixed dtypes the twin would give the promoted one, and not its first operand's.
+        dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes}
+        if pure is None or len(dtypes) > 1 or not _overwrites_a_temporary(node):
+            return None
+        op = pure
+    return _LOWERINGS.get(op)
+
+
+def live_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that an output or a side effect depends on, in order."""
+    live: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in live or (node.op != "placeholder" and _has_effect(node)):
+            live.add(node)
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live]
+
+
+def is_direct(graph: fx.Graph) -> bool:
+    """Whether a graph can be lowered as it is, with no decomposition."""
+    return all(
+        node.op in ("placeholder", "output")
+        or node.target is operator.getitem
+        or node.target in ANNOTATIONS
+        or isinstance(node.meta.get("val"), torch.SymInt)
+        or find_lowering(node)
+        for node in live_nodes(graph)
+    )
+
+
+def _has_effect(node: fx.Node) -> bool:
+    # A higher-order op, such as a no_grad block, may hold any effect.
+    nested = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return nested or node.is_impure(impure_random=False)
+
+
+def _pure_twin(op: OpOverload) -> OpOverload | None:
+    """`relu` for `relu_`."""
+    name = op._schema.name.removeprefix("aten::")
+    if not name.endswith("_") or torch.Tag.inplace_view in op.tags:
+        return None
+    return getattr(getattr(aten, name[:-1], None), op._overloadname, None)
+
+
+def _overwrites_a_temporary(node: fx.Node) -> bool:
+    """Whether an in-place op's operand is memory that nothing else can see."""
+    operand = node.args[0]
+    if not isinstance(operand, fx.Node) or len(operand.users) != 1:
+        return False
+    op = operand.target
+    if not isinstance(op, OpOverload):
+        return False
+    if op._schema.is_mutable:
+        return _overwrites_a_temporary(operand)
+    aliases = any(result.alias_info for result in op._schema.returns)
+    return not aliases and (torch.Tag.pointwise in op.tags or op.overloadpacket in _ALLOCATING)

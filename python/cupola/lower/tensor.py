@@ -1,0 +1,241 @@
+"""A value of the IR, with PyTorch's operators, type promotion and broadcasting."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from cupola._core import Size
+from cupola.formula import Extent, same
+
+if TYPE_CHECKING:
+    from cupola.lower.builder import Builder
+
+Shape: TypeAlias = Sequence[Extent]
+Scalar: TypeAlias = Extent | float
+Operand: TypeAlias = "Tensor | Scalar"
+
+_ON_BOOLEANS = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and"}
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow")
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A cast or a view that would change nothing returns the tensor itself.
+
+    `/` and `rem` are the IR's, so integers truncate. `==` is left alone: use `eq` and `ne`.
+    """
+
+    builder: Builder
+    value: int
+    dtype: torch.dtype
+    shape: tuple[Extent, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def axis(self, axis: int) -> int:
+        return axis % max(self.rank, 1)
+
+    def axes(self, axes: int | Iterable[int] | None) -> list[int]:
+        """In ascending order. None, or none at all, means every axis."""
+        chosen = [axes] if isinstance(axes, int) else list(axes or ())
+        named = {self.axis(axis) for axis in chosen}
+        return [axis for axis in range(self.rank) if axis in named or not named]
+
+    def count(self, axes: Iterable[int]) -> Extent:
+        return product(self.shape[axis] for axis in axes)
+
+    def unary(self, op: str, **attributes: Any) -> Tensor:
+        return self.builder.add(op, [self], **attributes)
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        return self if dtype == self.dtype else self.builder.add("cast", [self], dtype)
+
+    def widen(self) -> Tensor:
+        """In the dtype that eager accumulates floats in."""
+        return self.to(torch.promote_types(self.dtype, torch.float32))
+
+    def reshape(self, shape: Shape) -> Tensor:
+        return self if same_shape(shape, self.shape) else self.unary("reshape", shape=list(shape))
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        axis %= self.rank + 1
+        return self.reshape([*self.shape[:axis], 1, *self.shape[axis:]])
+
+    def permute(self, order: Iterable[int]) -> Tensor:
+        order = [self.axis(axis) for axis in order]
+        return self if order == sorted(order) else self.unary("permute", order=order)
+
+    def transpose(self, a: int = -2, b: int = -1) -> Tensor:
+        swap = {self.axis(a): b, self.axis(b): a}
+        return self.permute(swap.get(axis, axis) for axis in range(self.rank))
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), source)
+        return self.permute(order)
+
+    def broadcast(self, shape: Shape) -> Tensor:
+        """Adds leading axes as needed. Sizes other than 1 must be equal, however spelled."""
+        own = [1] * (len(shape) - self.rank) + list(self.shape)
+        x = self.reshape([1 if same(a, 1) else b for a, b in zip(own, shape, strict=True)])
+        return x if same_shape(shape, x.shape) else x.unary("broadcast", shape=list(shape))
+
+    def slice(self, axis: int, start: Extent, length: Extent, step: int = 1) -> Tensor:
+        if same(start, 0) and step == 1 and same(length, self.shape[axis]):
+            return self
+        return self.unary(
+            "slice",
+            shape=replaced(self.shape, axis, length),
+            starts=replaced([0] * self.rank, axis, start),
+            steps=replaced([1] * self.rank, axis, step),
+        )
+
+    def gather(self, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+        """`self[*indices]`, where each index broadcasts to `shape`."""
+        operands = [index.to(torch.int64).broadcast(shape) for index in indices]
+        return self.builder.add("gather", [self, *operands])
+
+    def take(self, axis: int, index: Tensor) -> Tensor:
+        """Replaces an axis by those of `index`. A negative index is a fault."""
+        axis = self.axis(axis)
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        shape = [*before, *index.shape, *after]
+        indices = [
+            *(self.builder.iota(shape, each) for each in range(len(before))),
+            index.reshape([*index.shape, *[1] * len(after)]),
+            *(self.builder.iota(shape, each) for each in range(-len(after), 0)),
+        ]
+        return self.gather(indices, shape)
+
+    def reduce(self, combine: str, axes: Sequence[int]) -> Tensor:
+        """The axes keep size 1."""
+        if self.dtype == torch.bool:
+            combine = _ON_BOOLEANS[combine]
+        return self.unary("reduce", axes=list(axes), combine=combine) if axes else self
+
+    def mean(self, axes: Sequence[int]) -> Tensor:
+        """Widened, since a 16-bit float may hold neither the sum nor the count."""
+        return self.widen().reduce("add", axes) / self.count(axes)
+
+    def where(self, a: Operand, b: Operand) -> Tensor:
+        """`a` where this is true, and `b` elsewhere."""
+        choices = self.builder.align([a, b], promote(a, b), self.shape, exact=False)
+        return self.builder.add("where", [self.broadcast(choices[0].shape), *choices])
+
+    def binary(self, op: str, a: Operand, b: Operand) -> Tensor:
+        """A scalar op on two operands, of which this is one."""
+        dtype = promote(a, b)
+        if dtype == torch.bool:
+            op = _ON_BOOLEANS.get(op, op)
+        return self.builder.add(op, self.builder.align([a, b], dtype, exact=op in _ARITHMETIC))
+
+    def __neg__(self) -> Tensor:
+        return self.unary("neg")
+
+    def __invert__(self) -> Tensor:
+        return self.unary("bit_not")
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self.binary("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self.binary("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self.binary("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self.binary("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return self.binary("div", other, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self.binary("bit_and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self.binary("bit_or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return self.binary("bit_xor", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self.binary("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return self.binary("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self.binary("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return self.binary("le", other, self)
+
+    def eq(self, other: Operand) -> Tensor:
+        return self.binary("eq", self, other)
+
+    def ne(self, other: Operand) -> Tensor:
+        return self.binary("ne", self, other)
+
+    def rem(self, other: Operand) -> Tensor:
+        return self.binary("rem", self, other)
+
+    def min(self, other: Operand) -> Tensor:
+        return self.binary("min", self, other)
+
+    def max(self, other: Operand) -> Tensor:
+        return self.binary("max", self, other)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The other axes must be equal, however spelled."""
+    first = parts[0]
+    parts = [part.reshape(replaced(first.shape, axis, part.shape[axis])) for part in parts]
+    return first.builder.add("concat", parts, axis=first.axis(axis)) if parts[1:] else first
+
+
+def promote(a: Operand, b: Operand) -> torch.dtype:
+    """The dtype that eager computes in, where numbers and 0-d tensors count for less."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype:
+        return a.dtype
+    return torch.result_type(_representative(a), _representative(b))
+
+
+def _representative(x: Operand) -> Any:
+    if isinstance(x, Tensor):
+        return torch.empty([1] * min(x.rank, 1), dtype=x.dtype, device="cpu")
+    return 1 if isinstance(x, Size) else x
+
+
+def broadcast_shapes(*shapes: Shape) -> list[Extent]:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [next((size for size in sizes if not same(size, 1)), 1) for sizes in columns][::-1]
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def replaced(sizes: Shape, axis: int, size: Extent) -> list[Extent]:
+    result = list(sizes)
+    result[axis] = size
+    return result
+
+
+def product(sizes: Iterable[Extent]) -> Extent:
+    result: Extent = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def per_axis(values: Sequence[int], count: int) -> list[int]:
+    """ATen lets one stride, padding or window size stand for all the spatial axes."""
+    return list(values) * count if len(values) == 1 else list(values)
