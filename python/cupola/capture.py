@@ -1,0 +1,167 @@
+"""Turns a model into an exported program made of ops that have lowerings."""
+
+import inspect
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._decomp import get_decompositions
+from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
+
+from cupola import lower
+from cupola.errors import InputError, UnsupportedError
+from cupola.inputs import Arguments
+from cupola.lower.origin import user_line
+from cupola.state import export_settings, trial_run
+
+# Export takes a size of 0 or 1 for a constant. This one is clear of both even after `size - 1`.
+_TRACED_SIZE = 3
+
+# Beyond export's default decompositions.
+_ALSO_DECOMPOSED = [torch.ops.aten.upsample_bilinear2d, torch.ops.aten.upsample_trilinear3d]
+
+
+def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
+    try:
+        inspect.signature(model.forward).bind(*arguments.args, **arguments.kwargs)
+    except TypeError as error:
+        raise InputError(f"the inputs do not fit {type(model).__name__}.forward: {error}") from None
+
+    args, kwargs, ranges = _stand_ins(arguments)
+    if ranges and dynamic_shapes is not None:
+        raise InputError("give ranges through Input or through dynamic_shapes, not through both")
+    if dynamic_shapes is not None:
+        _grow_unit_axes(model, args, kwargs, dynamic_shapes)
+    try:
+        with _tracing(), trial_run(model, arguments.device):
+            shapes = ranges or dynamic_shapes
+            program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+    except Exception as error:  # Export lets the model's own exceptions through.
+        raise _explain(error, model, arguments) from error
+    program.example_inputs = None  # Frees the stand-ins, which are as large as the inputs.
+    return program
+
+
+def decompose(program: ExportedProgram, device: torch.device) -> ExportedProgram:
+    """Rewrites ops that have no lowering into ones that do, and mutation into plain values.
+
+    That traces the model again, at twice the cost of export, so it is done only where needed.
+    Under autocast it always is, as only this trace records the casts.
+    """
+    if lower.is_direct(program.graph) and not torch.is_autocast_enabled(device.type):
+        return program
+    table: Any = torch.export.default_decompositions()
+    table.update(get_decompositions(_ALSO_DECOMPOSED))
+    for op in lower.lowered_ops():
+        if op in table:
+            del table[op]
+    try:
+        with _tracing(), torch.no_grad(), _idle_dropout_as_alias(program.graph):
+            program = program.run_decompositions(table)
+    except Exception as error:
+        raise UnsupportedError(f"PyTorch cannot decompose the model: {_brief(error)}") from error
+    return program
+
+
+@contextmanager
+def _idle_dropout_as_alias(graph: fx.Graph) -> Iterator[None]:
+    """PyTorch decomposes it to a copy where eager makes none, which would hide a later write."""
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default)
+    idle = {node: node.args for node in nodes if not all(node.args[1:])}
+    for node, args in idle.items():
+        node.target, node.args = torch.ops.aten.alias.default, args[:1]
+    try:
+        yield
+    finally:
+        for node, args in idle.items():
+            node.target, node.args = torch.ops.aten.dropout.default, args
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    with export_settings(), warnings.catch_warnings():
+        # PyTorch trips over its own deprecation when it copies a program.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        yield
+
+
+def _stand_ins(arguments: Arguments) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """Tensors to trace with, and the `dynamic_shapes` that the `Input` ranges amount to.
+
+    Each is a new tensor: export takes one that is passed twice for a single argument.
+    """
+    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+
+    def stand_in(example: torch.Tensor) -> torch.Tensor:
+        ranges = arguments.ranges_of(example)
+        if not ranges:
+            return torch.empty_like(example)
+        shape, axes = list(example.shape), {}
+        for axis, (low, high) in ranges.items():
+            shape[axis] = max(shape[axis], min(high, _TRACED_SIZE))
+            # Not a named Dim, which would forbid export to find two axes equal.
+            axes[axis] = Dim.DYNAMIC(min=low, max=max(high, _TRACED_SIZE))
+        tensor = example.new_empty(shape)
+        shapes[tensor] = axes
+        return tensor
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (arguments.args, arguments.kwargs))
+    return args, kwargs, shapes if len(shapes) else None
+
+
+def _grow_unit_axes(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> None:
+    """Resizes, in place, the stand-ins whose size is 1 on an axis that is to be dynamic."""
+
+    def grow(value: Any, spec: Any) -> None:
+        if not isinstance(spec, Mapping | tuple | list):
+            return
+        entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
+        if isinstance(value, torch.Tensor):
+            shape = list(value.shape)
+            for axis, dim in entries:
+                dynamic = isinstance(dim, Dim) or dim == Dim.DYNAMIC
+                if dynamic and axis in range(len(shape)) and shape[axis] == 1:
+                    shape[axis] = min(dim.max or _TRACED_SIZE, _TRACED_SIZE)
+            value.resize_(shape)
+        elif isinstance(value, Mapping | tuple | list):
+            children = value if isinstance(value, Mapping) else dict(enumerate(value))
+            for key, child_spec in entries:
+                grow(children.get(key), child_spec)
+
+    bound = inspect.signature(model.forward).bind(*args, **kwargs).arguments
+    grow(bound if isinstance(dynamic_shapes, Mapping) else list(bound.values()), dynamic_shapes)
+
+
+def _explain(error: Exception, model: nn.Module, arguments: Arguments) -> Exception:
+    """Tells a mistake in the call from a model that export cannot follow."""
+    frames = traceback.extract_tb(error.__traceback__)
+    line = user_line([(frame.filename, frame.lineno or 0) for frame in frames[1:]])
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        return UnsupportedError(
+            f"the model branches on a tensor's value at {line}, which torch.export cannot "
+            "capture: compute both sides and choose with torch.where"
+        )
+    try:
+        with trial_run(model, arguments.device):
+            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, torch.clone, (arguments.args, arguments.kwargs)
+            )
+            torch.func.functional_call(model, buffers, args, kwargs)
+    except Exception as eager_error:  # noqa: BLE001 (a model may raise anything)
+        return InputError(f"the model itself fails on these inputs: {_brief(eager_error)}")
+    if any(word in str(error) for word in ("dynamic_shapes", "Constraints violated", "Dim.")):
+        return InputError(f"the dynamic shapes do not fit the model: {error}")
+    return UnsupportedError(f"torch.export cannot capture the model: {_brief(error)}")
+
+
+def _brief(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,139 @@
+"""The example arguments of `compile`, and `Input`, which stands for one."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from cupola.errors import DeviceError, InputError
+
+
+@dataclass(frozen=True, init=False)
+class Input:
+    """Describes a tensor argument, in place of an example of it.
+
+    Give `shape`, or all of `min_shape`, `opt_shape` and `max_shape`: the engine then takes any
+    shape in that range, and is tuned for `opt_shape`. `dtype` defaults to that of the model's
+    parameters.
+    """
+
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int, ...]
+    dtype: torch.dtype | None
+
+    def __init__(
+        self,
+        shape: Iterable[int] | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        min_shape: Iterable[int] | None = None,
+        opt_shape: Iterable[int] | None = None,
+        max_shape: Iterable[int] | None = None,
+    ) -> None:
+        bounds = {"min_shape": min_shape, "opt_shape": opt_shape, "max_shape": max_shape}
+        if any((bound is None) == (shape is None) for bound in bounds.values()):
+            raise InputError("Input takes shape, or else all of min_shape, opt_shape and max_shape")
+        if not isinstance(dtype, torch.dtype | None):
+            raise InputError(f"Input's dtype must be a torch.dtype, not {dtype!r}")
+        if shape is None:
+            low, usual, high = (_shape(name, bound) for name, bound in bounds.items())
+        else:
+            low = usual = high = _shape("shape", shape)
+        if not len(low) == len(usual) == len(high) or not all(
+            a == b == c or 1 <= a <= b <= c for a, b, c in zip(low, usual, high, strict=True)
+        ):
+            raise InputError(
+                "Input needs shapes of one rank, with 1 <= min_shape <= opt_shape <= max_shape on "
+                f"every axis, but has {low}, {usual} and {high}"
+            )
+        vars(self).update(min_shape=low, opt_shape=usual, max_shape=high, dtype=dtype)
+
+    def _ranges(self) -> dict[int, tuple[int, int]]:
+        bounds = enumerate(zip(self.min_shape, self.max_shape, strict=True))
+        return {axis: (low, high) for axis, (low, high) in bounds if low < high}
+
+
+@dataclass(frozen=True)
+class Example:
+    """One tensor among the arguments, and the `Input` that it was made from, if any."""
+
+    name: str
+    tensor: torch.Tensor
+    spec: Input | None
+
+
+class Arguments:
+    """The example call, with a tensor in place of each `Input`, all on one device."""
+
+    def __init__(self, inputs: object, kwargs: object, state: Iterable[torch.Tensor]) -> None:
+        if isinstance(inputs, torch.Tensor | Input):
+            inputs = (inputs,)
+        if not isinstance(inputs, tuple | list):
+            hint = "; pass keyword arguments as kwargs=" if isinstance(inputs, Mapping) else ""
+            raise InputError(
+                f"inputs must be a tuple of the model's arguments, not {type(inputs).__name__}{hint}"
+            )
+        if not isinstance(kwargs, Mapping | None):
+            raise InputError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+        leaves, structure = pytree.tree_flatten((tuple(inputs), dict(kwargs or {})))
+
+        state = list(state)
+        self.device = _device([x for x in leaves if isinstance(x, torch.Tensor)], state)
+        dtype = next((x.dtype for x in state if x.is_floating_point()), torch.get_default_dtype())
+        generator = torch.Generator().manual_seed(0)
+        self._specs: dict[int, Input] = {}
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Input):
+                leaves[index] = _draw(leaf, leaf.dtype or dtype, generator).to(self.device)
+                self._specs[id(leaves[index])] = leaf
+        self.args: tuple[Any, ...]
+        self.kwargs: dict[str, Any]
+        self.args, self.kwargs = pytree.tree_unflatten(leaves, structure)
+
+    def spec_of(self, tensor: torch.Tensor) -> Input | None:
+        return self._specs.get(id(tensor))
+
+    def ranges_of(self, tensor: torch.Tensor) -> dict[int, tuple[int, int]]:
+        """The least and greatest size of each axis that an `Input` made dynamic."""
+        spec = self.spec_of(tensor)
+        return spec._ranges() if spec else {}
+
+
+def _shape(name: str, sizes: Any) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, sizes))
+    except TypeError:
+        raise InputError(f"Input's {name} must be a sequence of integers, not {sizes!r}") from None
+    if any(size < 0 for size in shape):
+        raise InputError(
+            f"Input's {name} has a negative size: {shape}. For a size that varies, give "
+            "min_shape, opt_shape and max_shape"
+        )
+    return shape
+
+
+def _device(tensors: list[torch.Tensor], state: list[torch.Tensor]) -> torch.device:
+    devices = {x.device for x in tensors or state[:1]} or {torch.get_default_device()}
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise InputError(f"the inputs are on {found}: move them all to one device")
+    device = devices.pop()
+    if device.type not in ("cpu", "cuda"):
+        raise DeviceError(f"cannot compile on device '{device}': expected a CPU or CUDA device")
+    if state and all(x.device != device for x in state):
+        raise InputError(
+            f"the inputs are on {device} but the model is on {state[0].device}: "
+            "move one to the other with .to()"
+        )
+    return device
+
+
+def _draw(spec: Input, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Values that any model takes: zero is an index into every table, and true masks nothing."""
+    if dtype.is_floating_point:
+        return torch.randn(spec.opt_shape, generator=generator, device="cpu").to(dtype)
+    return torch.full(spec.opt_shape, dtype == torch.bool, dtype=dtype, device="cpu")

@@ -1,0 +1,60 @@
+"""Keeps tracing and trial runs from leaving a mark on the user's model or on PyTorch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def trial_run(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Runs without gradients, then restores the random state and the modules' attributes."""
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for current, saved in attributes:
+            current.clear()
+            current.update(saved)
+
+
+@contextmanager
+def export_settings() -> Iterator[None]:
+    """The settings that export needs, in place of the user's for a while."""
+    # The fast path of nn.MultiheadAttention and its kin is one opaque op, or nested tensors.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with _legacy_tf32_switch():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextmanager
+def _legacy_tf32_switch() -> Iterator[None]:
+    """Export saves and restores `cudnn.allow_tf32`, which goes badly with `fp32_precision`.
+
+    Reading it raises where the two disagree, and writing it pins settings that were inherited.
+    """
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    saved = []
+    for parent in (backends, cudnn):  # A setting shows its own value once its parents have none.
+        saved.append((parent, parent.fp32_precision))
+        parent.fp32_precision = "none"
+    saved += [(child, child.fp32_precision) for child in (cudnn.conv, cudnn.rnn)]
+    for agreed in ("tf32", "none"):
+        try:
+            _ = cudnn.allow_tf32
+        except RuntimeError:
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = agreed
+    try:
+        yield
+    finally:
+        for owner, precision in reversed(saved):
+            if owner.fp32_precision != precision:
+                owner.fp32_precision = precision
