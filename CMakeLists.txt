@@ -18,7 +18,14 @@ include(cmake/dependencies.cmake)
 include(cmake/embed_kernels.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(cupola_core STATIC ${sources} ${embedded_kernels})
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS src/*.h src/*.cuh)
+add_custom_command(
+  OUTPUT build_id.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}/src" -DOUTPUT=build_id.cpp
+          -P "${PROJECT_SOURCE_DIR}/cmake/build_id.cmake"
+  DEPENDS ${sources} ${headers} VERBATIM)
+
+add_library(cupola_core STATIC ${sources} ${embedded_kernels} build_id.cpp)
 target_include_directories(cupola_core PUBLIC include src)
 target_compile_definitions(cupola_core PUBLIC CUPOLA_VERSION="${PROJECT_VERSION}")
 target_compile_options(cupola_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)

@@ -40,7 +40,6 @@ class Graph:
     """The IR, as docs/ir.md describes it. A value is an int, and a dtype is "f16" or the like."""
 
     outputs: list[int]
-    assumptions: list[int]
 
     def add(
         self,
@@ -100,5 +99,10 @@ def load(path: os.PathLike[str] | str, device: str | None) -> tuple[Engine, str]
 def kernels_compiled() -> int:
     """How many kernels this process has asked NVRTC or the kernel cache for."""
 
-def run_pass(name: str, graph: Graph, weights: Mapping[str, torch.Tensor]) -> Graph: ...
-def fuse(graph: Graph) -> list[str]: ...
+# Single stages of the compiler, for its tests.
+def run_pass(
+    name: str, graph: Graph, weights: Mapping[str, torch.Tensor] = {}, precision: str | None = None
+) -> Graph: ...
+def fold_constants(graph: Graph) -> tuple[Graph, Graph]: ...
+def fuse(graph: Graph) -> list[Graph]: ...
+def scalar_program(region: Graph) -> str: ...

@@ -273,7 +273,8 @@ Expr substitute(Expr a, const ExprMap<Expr>& replacements) {
       for (const Term& t : e.terms()) result = result + self(self, t.monomial) * t.coefficient;
     } else {
       result = self(self, e.operands()[0]);
-      for (Expr next : e.operands().subspan(1)) result = combine(e.kind(), result, self(self, next));
+      for (Expr next : e.operands().subspan(1))
+        result = combine(e.kind(), result, self(self, next));
     }
     return done[e] = result;
   };
@@ -285,7 +286,8 @@ std::optional<Expr> stride_along(Expr a, Expr variable) {
   for (const Term& term : a.terms()) {
     if (!term.monomial.depends_on(variable)) continue;
     std::vector<Expr> factors = factors_of(term.monomial);
-    if (const auto at = std::ranges::find(factors, variable); at != factors.end()) factors.erase(at);
+    if (const auto at = std::ranges::find(factors, variable); at != factors.end())
+      factors.erase(at);
     const Expr rest = product_of(std::move(factors));
     if (rest.depends_on(variable)) return std::nullopt;
     stride = stride + rest * term.coefficient;

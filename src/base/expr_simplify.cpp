@@ -61,9 +61,8 @@ struct Split {
 Split split(Expr a, Expr divisor) {
   const std::vector<Term> divisor_terms = divisor.terms();
   if (divisor_terms.empty()) return {0, a};
-  const Term leading = std::ranges::max(divisor_terms, {}, [](const Term& term) {
-    return factors_of(term.monomial).size();
-  });
+  const Term leading = std::ranges::max(
+      divisor_terms, {}, [](const Term& term) { return factors_of(term.monomial).size(); });
   Split result{0, a};
   // Long division. A divisor with one term needs one round, and sizes have few factors.
   for (int round = 0; round < 8; ++round) {
@@ -76,9 +75,8 @@ Split split(Expr a, Expr divisor) {
       }
     }
     if (divisor_terms.size() > 1 && !found.empty()) {
-      found = {std::ranges::max(found, {}, [](const Term& term) {
-        return factors_of(term.monomial).size();
-      })};
+      found = {std::ranges::max(found, {},
+                                [](const Term& term) { return factors_of(term.monomial).size(); })};
     }
     const Expr part = sum_of(std::move(found));
     if (part == 0) break;
@@ -205,7 +203,8 @@ Expr operator%(Expr a, Expr divisor) {
   const Expr rest = split(a, divisor).rest;
   if (rest == 0) return 0;
   if (const auto quotient = constant_quotient(rest, divisor)) return rest - divisor * *quotient;
-  if (const Expr plain = drop_inner_remainders(rest, divisor); plain != rest) return plain % divisor;
+  if (const Expr plain = drop_inner_remainders(rest, divisor); plain != rest)
+    return plain % divisor;
   if (const auto digits = split_digits(rest, divisor)) {
     return digits->high % digits->high_divisor * digits->unit + digits->low;
   }

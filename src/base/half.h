@@ -19,7 +19,8 @@ struct Float16 {
         std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3f000000;
     const uint32_t normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
     const uint32_t finite = magnitude < 0x38800000 ? subnormal : std::min(normal, 0x7c00U);
-    bits = static_cast<uint16_t>((word >> 16 & 0x8000) | (magnitude > 0x7f800000 ? 0x7e00 : finite));
+    bits =
+        static_cast<uint16_t>((word >> 16 & 0x8000) | (magnitude > 0x7f800000 ? 0x7e00 : finite));
   }
   explicit operator float() const {
     const uint32_t magnitude = bits & 0x7fffU, shifted = magnitude << 13;

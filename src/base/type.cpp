@@ -18,6 +18,14 @@ Shape dense_strides(std::span<const Expr> shape) {
   return strides;
 }
 
+bool is_dense(std::span<const Expr> strides, std::span<const Expr> shape) {
+  const Shape dense = dense_strides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] != 1 && strides[axis] != dense[axis]) return false;
+  }
+  return true;
+}
+
 Ints evaluate(std::span<const Expr> shape, const Bindings& bindings) {
   Ints sizes;
   sizes.reserve(shape.size());

@@ -15,6 +15,8 @@ using Ints = std::vector<int64_t>;
 
 Expr element_count(std::span<const Expr> shape);
 Shape dense_strides(std::span<const Expr> shape);
+/// Whether `strides` are row-major for `shape`, axes of size 1 aside.
+bool is_dense(std::span<const Expr> strides, std::span<const Expr> shape);
 Ints evaluate(std::span<const Expr> shape, const Bindings& bindings = {});
 inline Shape to_shape(const Ints& sizes) { return {sizes.begin(), sizes.end()}; }
 

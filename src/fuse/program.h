@@ -43,6 +43,7 @@ struct Program {
   Shape row_shape, column_shape;  ///< The axes that the two indices run through, row-major.
   Expr row, column;
   Expr lane = 0;  ///< See with_lanes().
+  bool lanes_split_columns = false;
   std::vector<DType> inputs, outputs;
   std::vector<Instruction> code;
   std::vector<Store> stores;
@@ -63,7 +64,7 @@ Program substitute(Program program, const ExprMap<Expr>& replacements);
 /// Splits the index `axis` (&Program::row or &Program::column) into runs of `width`, which must
 /// divide its extent. It then counts runs, and `lane` is the place within one. A guard that is the
 /// same throughout a run comes out free of `lane`.
-Program with_lanes(Program program, Expr Program::*axis, Expr width);
+Program with_lanes(Program program, Expr Program::* axis, Expr width);
 
 /// What in a program changes with one of its indices, directly or through a bound index.
 class Dependence {

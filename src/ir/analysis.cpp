@@ -56,9 +56,8 @@ Value look_through_reshapes(const Graph& graph, Value value) {
 std::vector<Expr> symbols_of(const Graph& graph) {
   std::set<Expr, Expr::Order> symbols;
   for (const Node& node : graph.nodes) {
-    for_each_size(node, [&](Expr size) {
-      symbols.insert(size.variables().begin(), size.variables().end());
-    });
+    for_each_size(
+        node, [&](Expr size) { symbols.insert(size.variables().begin(), size.variables().end()); });
   }
   return {symbols.begin(), symbols.end()};
 }
@@ -72,7 +71,9 @@ Shape view_source(const Graph& graph, const Node& view, const Shape& coordinates
     switch (view.op) {
       case Op::permute: source[view.sizes("order")[axis].value()] = at; break;
       case Op::broadcast: source[axis] = from[axis] == 1 ? 0 : at; break;
-      case Op::slice: source[axis] = view.sizes("starts")[axis] + at * view.sizes("steps")[axis]; break;
+      case Op::slice:
+        source[axis] = view.sizes("starts")[axis] + at * view.sizes("steps")[axis];
+        break;
       case Op::pad: source[axis] = at - view.sizes("low")[axis]; break;
       default: fail("{} is not a view", view.op);
     }

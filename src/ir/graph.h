@@ -67,6 +67,7 @@ void verify(const Graph& graph);
 
 /// One line a node, free of origins: equal graphs print alike.
 std::string format_as(const Graph& graph);
+std::string format_as(const Node& node);
 
 /// Scalars include infinities and NaN, which JSON's numbers do not.
 Json scalar_to_json(Scalar scalar);

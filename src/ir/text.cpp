@@ -37,15 +37,18 @@ Attribute attribute_from_json(const Json& json) {
 
 }  // namespace
 
+std::string format_as(const Node& node) {
+  std::vector<std::string> arguments = names(node.operands);
+  for (const auto& [name, attribute] : node.attributes) {
+    arguments.push_back(name + "=" + std::visit(PrintAttribute(), attribute));
+  }
+  return fmt::format("{} = {}({})", node.type, node.op, fmt::join(arguments, ", "));
+}
+
 std::string format_as(const Graph& graph) {
   std::string text;
   for (Value value = 0; value < graph.size(); ++value) {
-    const Node& node = graph[value];
-    std::vector<std::string> arguments = names(node.operands);
-    for (const auto& [name, attribute] : node.attributes) {
-      arguments.push_back(name + "=" + std::visit(PrintAttribute(), attribute));
-    }
-    text += fmt::format("%{}: {} = {}({})\n", value, node.type, node.op, fmt::join(arguments, ", "));
+    text += fmt::format("%{}: {}\n", value, graph[value]);
   }
   for (Value assumption : graph.assumptions) text += fmt::format("assume %{}\n", assumption);
   return text + fmt::format("return {}\n", fmt::join(names(graph.outputs), ", "));

@@ -53,12 +53,18 @@ class Emitter {
   /// The graph that computes `roots` from what is in memory, and from `given` if that is not.
   [[nodiscard]] Subgraph remainder(const Values& roots, std::optional<Value> given = {}) const;
 
+  /// Turns the inputs and outputs of a remainder() into addresses: those of its `leaves`, and the
+  /// result() of each of its `roots`.
+  void place(std::span<Operand> operands, const Values& leaves, const Values& roots);
+
   /// Computes the outputs that no step has written.
   Fragment finish() &&;
 
  private:
   [[nodiscard]] bool is_placed(Value value) const;
   Operand place_of(Value value);
+  [[nodiscard]] bool moves(const Operand& operand) const;
+  Operand add_weight(Weight weight);
   Operand pack(Value value);
   void compute(const Values& values, const std::vector<Operand>& destinations);
   Variant& variant() { return fragment_.plan.variants[0]; }

@@ -84,17 +84,26 @@ struct Plan {
   std::vector<std::string> input_names;
   Bindings usual;  ///< The sizes that it was tuned at.
   std::vector<Weight> weights;
-  std::vector<Variant> variants;  ///< A call takes the first whose guard admits its sizes.
+  std::vector<Variant> variants;
+
+  /// The first variant whose guard admits `sizes`.
+  [[nodiscard]] const Variant& variant(const Bindings& sizes) const;
 };
 
 /// Device code, by the name that steps know it by.
 using Binaries = std::map<std::string, Bytes>;
 
-// clang-format off
-void to_json(Json& json, const Target& target); void from_json(const Json& json, Target& target);
-void to_json(Json& json, const Note& note);     void from_json(const Json& json, Note& note);
-void to_json(Json& json, const Step& step);     void from_json(const Json& json, Step& step);
-void to_json(Json& json, const Plan& plan);     void from_json(const Json& json, Plan& plan);
-// clang-format on
+void to_json(Json& json, const Operand& operand);
+void from_json(const Json& json, Operand& operand);
+void to_json(Json& json, const Weight& weight);
+void from_json(const Json& json, Weight& weight);
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Range, min, max)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Target, architecture, name, multiprocessors, shared_bytes,
+                                   libraries)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Note, tactic, ops, modules, sources, microseconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, kind, parameters, operands, code, note)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, guard, steps, buffers, workspace)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, target, inputs, outputs, input_names, usual, weights,
+                                   variants)
 
 }  // namespace cupola

@@ -10,7 +10,8 @@ const Library& driver() {
 }
 
 void check(CUresult result, const char* call) {
-  if (result == CUDA_SUCCESS) [[likely]] return;
+  if (result == CUDA_SUCCESS) [[likely]]
+    return;
   const char* meaning = "unknown error";
   CUPOLA_CU_QUIETLY(cuGetErrorString, result, &meaning);
   fail<DeviceError>("{} failed: {} (CUDA error {})", call, meaning ? meaning : "unknown error",
@@ -20,7 +21,8 @@ void check(CUresult result, const char* call) {
 ContextScope::ContextScope(CUcontext context) {
   CUcontext current = nullptr;
   CUPOLA_CU_QUIETLY(cuCtxGetCurrent, &current);
-  pushed_ = current != context && CUPOLA_FUNCTION(driver, cuCtxPushCurrent)(context) == CUDA_SUCCESS;
+  pushed_ =
+      current != context && CUPOLA_FUNCTION(driver, cuCtxPushCurrent)(context) == CUDA_SUCCESS;
 }
 
 ContextScope::~ContextScope() {

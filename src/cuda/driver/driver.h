@@ -14,7 +14,8 @@ void check(CUresult result, const char* call);
 #define CUPOLA_CU(name, ...) \
   ::cupola::cuda::check(CUPOLA_FUNCTION(::cupola::cuda::driver, name)(__VA_ARGS__), #name)
 /// For destructors, which have no one to tell, and may run after the driver has shut down.
-#define CUPOLA_CU_QUIETLY(name, ...) (void)CUPOLA_FUNCTION(::cupola::cuda::driver, name)(__VA_ARGS__)
+#define CUPOLA_CU_QUIETLY(name, ...) \
+  (void)CUPOLA_FUNCTION(::cupola::cuda::driver, name)(__VA_ARGS__)
 
 /// Makes a context current for a scope. If it already is, that costs one thread-local read.
 /// A failure shows in the next driver call.

@@ -25,9 +25,9 @@ class Library {
 
 /// The function `name`, typed by its header and looked up once in `library()`. A name that the
 /// header defines as a versioned one is expanded first.
-#define CUPOLA_FUNCTION(library, name)                                           \
-  ([] {                                                                          \
-    static const auto function =                                                 \
+#define CUPOLA_FUNCTION(library, name)                                             \
+  ([] {                                                                            \
+    static const auto function =                                                   \
         reinterpret_cast<decltype(&(name))>((library)().find(CUPOLA_QUOTE(name))); \
-    return function;                                                             \
+    return function;                                                               \
   }())

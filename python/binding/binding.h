@@ -1,0 +1,21 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "ir/graph.h"
+
+namespace cupola::python {
+
+namespace nb = nanobind;
+
+/// A graph under construction.
+struct Draft {
+  Graph graph;
+  Origin origin = {};
+};
+
+void bind_ir(nb::module_& module);
+void bind_engine(nb::module_& module);
+void bind_runner(nb::module_& module);
+
+}  // namespace cupola::python

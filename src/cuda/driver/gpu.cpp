@@ -1,0 +1,134 @@
+#include "cuda/driver/gpu.h"
+
+#include <array>
+
+#include "base/check.h"
+#include "cuda/driver/cublaslt.h"
+#include "cuda/driver/cudnn.h"
+#include "cuda/driver/graph.h"
+#include "cuda/driver/kernel_task.h"
+
+namespace cupola::cuda {
+namespace {
+
+constexpr int kOldestCapability = 75;
+
+CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+Target describe(CUdevice device) {
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    CUPOLA_CU(cuDeviceGetAttribute, &value, which, device);
+    return value;
+  };
+  std::array<char, 256> name{};
+  CUPOLA_CU(cuDeviceGetName, name.data(), name.size() - 1, device);
+  const int capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  require<DeviceError>(capability >= kOldestCapability,
+                       "{} is sm_{}, and Cupola needs sm_{} or later", name.data(), capability,
+                       kOldestCapability);
+  return {fmt::format("sm_{}", capability),
+          name.data(),
+          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+          {{"cuBLASLt", cublaslt_version()}, {"cuDNN", cudnn_version()}}};
+}
+
+}  // namespace
+
+Gpu& Gpu::open(int ordinal) {
+  static std::mutex mutex;
+  static auto& opened = *new std::map<int, std::unique_ptr<Gpu>>;
+  const std::scoped_lock lock(mutex);
+  if (!opened[ordinal]) opened[ordinal].reset(new Gpu(ordinal));
+  return *opened[ordinal];
+}
+
+Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
+  int count = 0;
+  CUPOLA_CU(cuInit, 0);
+  CUPOLA_CU(cuDeviceGetCount, &count);
+  require<DeviceError>(0 <= ordinal && ordinal < count,
+                       "there is no {}: this machine shows {} GPUs", name(), count);
+  CUdevice device = 0;
+  CUPOLA_CU(cuDeviceGet, &device, ordinal);
+  target_ = describe(device);
+  CUPOLA_CU(cuDevicePrimaryCtxRetain, &context_, device);
+  const ContextScope scope(context_);
+  CUPOLA_CU(cuStreamCreate, &execute_stream_, CU_STREAM_NON_BLOCKING);
+  CUPOLA_CU(cuStreamCreate, &record_stream_, CU_STREAM_NON_BLOCKING);
+  CUPOLA_CU(cuEventCreate, &start_, CU_EVENT_DEFAULT);
+  CUPOLA_CU(cuEventCreate, &end_, CU_EVENT_DEFAULT);
+}
+
+std::string Gpu::name() const { return fmt::format("cuda:{}", ordinal_); }
+
+Memory Gpu::allocate(int64_t bytes) {
+  const ContextScope scope(context_);
+  CUdeviceptr memory = 0;
+  const CUresult result = CUPOLA_FUNCTION(driver, cuMemAlloc)(&memory, std::max<int64_t>(bytes, 1));
+  require<DeviceError>(result != CUDA_ERROR_OUT_OF_MEMORY,
+                       "{} has no room for {} MiB more. Free some memory, and call "
+                       "torch.cuda.empty_cache().",
+                       name(), (bytes >> 20) + 1);
+  check(result, "cuMemAlloc");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
+  return {reinterpret_cast<std::byte*>(memory), [context = context_](std::byte* unused) {
+            const ContextScope inner(context);
+            CUPOLA_CU_QUIETLY(cuCtxSynchronize);
+            CUPOLA_CU_QUIETLY(cuMemFree, address(unused));
+          }};
+}
+
+Memory Gpu::allocate_flag() {
+  const ContextScope scope(context_);
+  void* flag = nullptr;  // With unified addressing, the GPU knows it by the same address.
+  CUPOLA_CU(cuMemHostAlloc, &flag, sizeof(int32_t), CU_MEMHOSTALLOC_DEVICEMAP);
+  return {static_cast<std::byte*>(flag), [context = context_](std::byte* unused) {
+            const ContextScope inner(context);
+            CUPOLA_CU_QUIETLY(cuMemFreeHost, unused);
+          }};
+}
+
+void Gpu::copy(void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  const std::scoped_lock lock(execute_mutex_);
+  const ContextScope scope(context_);
+  CUPOLA_CU(cuMemcpyAsync, address(to), address(from), bytes, execute_stream_);
+  CUPOLA_CU(cuStreamSynchronize, execute_stream_);
+}
+
+std::shared_ptr<const Task> Gpu::prepare(const Step& step, std::string_view binary,
+                                         const Bindings& sizes) {
+  if (step.kind == "cuda.kernel") return std::make_shared<KernelTask>(*this, step, binary, sizes);
+  if (step.kind == "cuda.cublaslt") return prepare_cublaslt(*this, step, sizes);
+  if (step.kind == "cuda.cudnn") return prepare_cudnn(*this, step, sizes);
+  fail<EngineFileError>("this engine has a step of kind {:?}. Upgrade Cupola.", step.kind);
+}
+
+std::unique_ptr<Recording> Gpu::record(const std::vector<Launch>& launches) {
+  const std::scoped_lock lock(record_mutex_);
+  return record_graph(*this, record_stream_, launches);
+}
+
+bool Gpu::is_capturing(Stream stream) {
+  if (!stream) return false;  // The default stream cannot be captured.
+  CUstreamCaptureStatus status{};
+  CUPOLA_CU(cuStreamIsCapturing, static_cast<CUstream>(stream), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+double Gpu::execute(const std::function<void(Stream)>& work) {
+  const std::scoped_lock lock(execute_mutex_);
+  const ContextScope scope(context_);
+  CUPOLA_CU(cuEventRecord, start_, execute_stream_);
+  work(execute_stream_);
+  CUPOLA_CU(cuEventRecord, end_, execute_stream_);
+  CUPOLA_CU(cuEventSynchronize, end_);
+  float milliseconds = 0;
+  CUPOLA_CU(cuEventElapsedTime, &milliseconds, start_, end_);
+  return 1e3 * milliseconds;
+}
+
+}  // namespace cupola::cuda

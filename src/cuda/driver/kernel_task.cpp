@@ -1,0 +1,117 @@
+#include "cuda/driver/kernel_task.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "base/check.h"
+#include "base/hash.h"
+
+namespace cupola::cuda {
+
+struct KernelTask::Module {
+  Module(CUcontext owner, std::string_view cubin) : context(owner) {
+    const std::string aligned(cubin);  // In a mapped file it may start at any byte.
+    CUPOLA_CU(cuModuleLoadData, &module, aligned.data());
+  }
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+  ~Module() {
+    const ContextScope scope(context);
+    CUPOLA_CU_QUIETLY(cuModuleUnload, module);
+  }
+
+  CUcontext context;
+  CUmodule module = nullptr;
+  CUfunction function = nullptr;
+};
+
+std::shared_ptr<const KernelTask::Module> KernelTask::load(Gpu& gpu, const std::string& name,
+                                                           std::string_view cubin,
+                                                           unsigned shared_bytes) {
+  // By content: engines from other versions may give one name to other code.
+  static std::mutex mutex;
+  static std::map<std::string, std::weak_ptr<const Module>> loaded;
+  const std::string key =
+      fmt::format("{} {} {} {}", gpu.ordinal(), name, hash(cubin), shared_bytes);
+  const std::scoped_lock lock(mutex);
+  if (auto module = loaded[key].lock()) return module;
+  std::erase_if(loaded, [](const auto& entry) { return entry.second.expired(); });
+
+  const ContextScope scope(gpu.context());
+  auto module = std::make_shared<Module>(gpu.context(), cubin);
+  CUPOLA_CU(cuModuleGetFunction, &module->function, module->module, "kernel");
+  CUPOLA_CU(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            static_cast<int>(shared_bytes));
+  loaded[key] = module;
+  return module;
+}
+
+KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const Bindings& sizes)
+    : sizes_(evaluate(step.parameters.at("sizes").get<Shape>(), sizes)),
+      grid_(evaluate(step.parameters.at("grid").get<Shape>(), sizes)),
+      threads_(step.parameters.at("threads")),
+      shared_bytes_(step.parameters.at("shared_bytes")),
+      cluster_(step.parameters.at("cluster")),
+      module_(load(gpu, step.code, cubin, shared_bytes_)) {
+  require<DeviceError>(grid_.at(0) <= INT_MAX && std::max(grid_.at(1), grid_.at(2)) <= USHRT_MAX,
+                       "these sizes need a grid of {} blocks, which is more than CUDA allows",
+                       grid_);
+}
+
+bool KernelTask::is_empty() const { return std::ranges::min(grid_) <= 0; }
+
+std::vector<void*> KernelTask::argument_table(std::span<void* const> operands) const {
+  std::vector<void*> table;
+  table.reserve(operands.size() + sizes_.size());
+  for (void* const& operand : operands) table.push_back(const_cast<void**>(&operand));
+  for (const int64_t& size : sizes_) table.push_back(const_cast<int64_t*>(&size));
+  return table;
+}
+
+CUDA_KERNEL_NODE_PARAMS KernelTask::node(std::span<void* const> operands,
+                                         std::vector<void*>& table) const {
+  table = argument_table(operands);
+  return {.func = module_->function,
+          .gridDimX = static_cast<unsigned>(grid_[0]),
+          .gridDimY = static_cast<unsigned>(grid_[1]),
+          .gridDimZ = static_cast<unsigned>(grid_[2]),
+          .blockDimX = threads_,
+          .blockDimY = 1,
+          .blockDimZ = 1,
+          .sharedMemBytes = shared_bytes_,
+          .kernelParams = table.data()};
+}
+
+void KernelTask::launch(std::span<void* const> operands, Stream stream) const {
+  launch(operands, stream, false);
+}
+
+void KernelTask::launch_overlapped(std::span<void* const> operands, Stream stream) const {
+  launch(operands, stream, true);
+}
+
+void KernelTask::launch(std::span<void* const> operands, Stream stream, bool overlapped) const {
+  if (is_empty()) return;
+  std::vector<CUlaunchAttribute> attributes;
+  if (overlapped) {
+    CUlaunchAttribute& overlap = attributes.emplace_back();
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster_ > 1) {
+    CUlaunchAttribute& cluster = attributes.emplace_back();
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {cluster_, 1, 1};
+  }
+  std::vector<void*> table;
+  const CUDA_KERNEL_NODE_PARAMS p = node(operands, table);
+  const CUlaunchConfig config{p.gridDimX,        p.gridDimY,
+                              p.gridDimZ,        p.blockDimX,
+                              p.blockDimY,       p.blockDimZ,
+                              p.sharedMemBytes,  static_cast<CUstream>(stream),
+                              attributes.data(), static_cast<unsigned>(attributes.size())};
+  const ContextScope scope(module_->context);
+  CUPOLA_CU(cuLaunchKernelEx, &config, p.func, p.kernelParams, nullptr);
+}
+
+}  // namespace cupola::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+// Pointwise, reduction and pooling kernels, printed from scalar programs.
+
+#include "cuda/jit/kernel.h"
+#include "fuse/program.h"
+
+namespace cupola::cuda {
+
+/// How a program's rows and columns are spread over threads.
+struct Mapping {
+  /// Whether neighbouring threads, and the lanes of each, take neighbouring columns, as suits a
+  /// reduction over the last axis. If not, they take neighbouring rows.
+  bool along_columns = false;
+  int width = 1;    ///< Lanes a thread.
+  int team = 1;     ///< Threads that share a row's columns.
+  int threads = 0;  ///< In a block. These three are powers of two.
+
+  bool operator==(const Mapping&) const = default;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mapping, along_columns, width, team, threads)
+
+/// The mappings worth trying, the likeliest first.
+std::vector<Mapping> mappings(const Program& program, const Target& target, const Bindings& usual);
+
+/// Its operands are the program's inputs and outputs, in those spaces.
+Kernel generate(const Program& program, const Mapping& mapping);
+
+}  // namespace cupola::cuda

@@ -1,0 +1,213 @@
+#include "cuda/jit/printer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+
+#include "base/check.h"
+
+namespace cupola::cuda {
+namespace {
+
+using Kind = Instruction::Kind;
+
+std::vector<Expr> expressions_of(const Program& program) {
+  std::vector<Expr> all{extent(program.row), extent(program.column)};
+  for (const Instruction& instruction : program.code) {
+    all.push_back(instruction.position);
+    if (instruction.kind == Kind::bind) all.push_back(extent(instruction.position));
+    all.insert(all.end(), instruction.guards.begin(), instruction.guards.end());
+  }
+  for (const Store& store : program.stores) all.push_back(store.position);
+  return all;
+}
+
+}  // namespace
+
+std::string literal_text(Scalar value, DType dtype) {
+  const DType type = compute_type(dtype);
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    return *integer == INT64_MIN ? "i64(1ull << 63)" : fmt::format("{}({}ll)", type, *integer);
+  }
+  const double given = std::get<double>(value);
+  const double real = type == DType::f32 ? static_cast<float>(given) : given;
+  if (std::isfinite(real)) return fmt::format("{}({:#})", type, real);
+  return fmt::format("{}(__uint_as_float({:#x}))", type,
+                     std::bit_cast<uint32_t>(static_cast<float>(real)));
+}
+
+Printer::Printer(const Program& program, Writer& writer)
+    : program_(program),
+      out_(writer),
+      by_lane_(program, program.lane),
+      width_(extent(program.lane).value()),
+      kept_(program.code.size()) {
+  std::set<Expr, Expr::Order> symbols;
+  for (Expr expr : expressions_of(program)) {
+    std::ranges::copy_if(expr.variables(), std::inserter(symbols, symbols.end()),
+                         [](Expr variable) { return variable.kind() == Expr::Kind::symbol; });
+  }
+  symbols_.assign(symbols.begin(), symbols.end());
+  for (int i = 0; i < std::ssize(program.code); ++i) {
+    if (program.code[i].kind == Kind::bind) binders_[program.code[i].position] = i;
+  }
+}
+
+std::string_view Printer::index_type() const {
+  constexpr double kLimit = INT32_MAX - (1 << 20);  // A loop may overshoot its extent a little.
+  std::set<Expr, Expr::Order> seen;
+  const auto fits = [&](auto& self, Expr expr) -> bool {
+    if (!seen.insert(expr).second) return true;
+    double partial_sums = 0;
+    for (const auto& [coefficient, monomial] : expr.terms()) {
+      const auto largest =
+          static_cast<double>(std::max(-monomial.range().min, monomial.range().max));
+      partial_sums += std::abs(static_cast<double>(coefficient)) * largest;
+    }
+    return partial_sums < kLimit &&
+           std::ranges::all_of(expr.operands(), [&](Expr operand) { return self(self, operand); });
+  };
+  const auto all_fit =
+      std::ranges::all_of(expressions_of(program_), [&](Expr e) { return fits(fits, e); });
+  return all_fit ? "i32" : "i64";
+}
+
+std::string Printer::variable(int instruction) const {
+  return fmt::format("v{}{}", instruction, kept_[instruction] ? "[step]" : "");
+}
+
+std::string Printer::value(int instruction) const {
+  return variable(instruction) + (by_lane_(instruction) ? "[lane]" : "");
+}
+
+std::string Printer::inline_index(Expr expr) const { return index(expr, nullptr); }
+
+/// Chains of views share subexpressions so much that, spelled out, they can grow exponentially.
+std::string Printer::index(Expr expr, Names* temporaries) const {
+  if (temporaries && temporaries->contains(expr)) return temporaries->at(expr);
+  std::vector<std::string> parts;
+  std::string_view function;
+  switch (expr.kind()) {
+    case Expr::Kind::constant: return std::to_string(expr.value());
+    case Expr::Kind::symbol:
+      return fmt::format("size{}", std::ranges::find(symbols_, expr) - symbols_.begin());
+    case Expr::Kind::index: return binders_.contains(expr) ? value(binders_.at(expr)) : expr.name();
+    case Expr::Kind::sum:
+      for (const auto& [coefficient, monomial] : expr.terms()) {
+        const std::string factor = index(monomial, temporaries);
+        parts.push_back(monomial == 1      ? std::to_string(coefficient)
+                        : coefficient == 1 ? factor
+                                           : fmt::format("{} * {}", coefficient, factor));
+      }
+      return fmt::format("{}", fmt::join(parts, " + "));
+    case Expr::Kind::product: break;
+    case Expr::Kind::quotient: function = "quotient"; break;
+    case Expr::Kind::remainder: function = "residue"; break;
+    case Expr::Kind::minimum: function = "op::min"; break;
+    case Expr::Kind::maximum: function = "op::max"; break;
+  }
+  for (Expr operand : expr.operands()) parts.push_back(index(operand, temporaries));
+  if (function.empty()) return fmt::format("{}", fmt::join(parts, " * "));
+
+  const bool needs_floor =
+      expr.kind() <= Expr::Kind::remainder && expr.operands()[0].range().min < 0;
+  std::string text =
+      fmt::format("{}{}<Index>({})", needs_floor ? "floor_" : "", function, fmt::join(parts, ", "));
+  if (!temporaries) return text;
+  const std::string name = fmt::format("t{}", temporaries->size());
+  out_.line("const Index {} = {};", name, text);
+  return (*temporaries)[expr] = name;
+}
+
+std::string Printer::condition(const std::vector<Expr>& guards, Names& temporaries) const {
+  std::vector<std::string> tests;
+  for (Expr guard : guards) tests.push_back(index(guard, &temporaries) + " >= 0");
+  return tests.empty() ? "true" : fmt::format("{}", fmt::join(tests, " && "));
+}
+
+/// Where the lanes' elements start, if they are adjacent and aligned.
+std::optional<Expr> Printer::run_start(Expr position) const {
+  if (width_ == 1 || by_lane_.stride(position) != Expr(1)) return std::nullopt;
+  const Expr start = position - program_.lane;
+  return is_multiple(start, width_) ? std::optional(start) : std::nullopt;
+}
+
+void Printer::for_lanes(bool needed, const std::function<void()>& body) {
+  out_.block(
+      needed ? fmt::format("CUPOLA_UNROLL for (Index lane = 0; lane < {}; ++lane)", width_) : "",
+      body);
+}
+
+void Printer::declare(int instruction, int64_t steps) {
+  const Instruction& x = program_.code[instruction];
+  kept_[instruction] = steps > 0;
+  out_.line("{} v{}{}{};", x.kind == Kind::bind ? "Index" : format_as(compute_type(x.dtype)),
+            instruction, steps > 0 ? fmt::format("[{}]", steps) : "",
+            by_lane_(instruction) ? fmt::format("[{}]", width_) : "");
+}
+
+std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
+  std::vector<std::string> operands;
+  for (int operand : x.operands) operands.push_back(value(operand));
+  const std::string holds = condition(x.guards, temporaries);
+  switch (x.kind) {
+    case Kind::literal: return literal_text(x.literal, x.dtype);
+    case Kind::index: return index(x.position, &temporaries);
+    case Kind::inside: return holds;
+    case Kind::load: {
+      const std::string load =
+          fmt::format("widen(in{}[{}])", x.buffer, index(x.position, &temporaries));
+      return x.guards.empty() ? load : fmt::format("{} ? {} : 0", holds, load);
+    }
+    case Kind::apply:
+      return fmt::format("op::{}{}({})", x.op, x.op == Op::cast ? fmt::format("<{}>", x.dtype) : "",
+                         fmt::join(operands, ", "));
+    case Kind::bind:
+      return fmt::format("checked_index({}, {}, {}, fault)", operands[0],
+                         index(extent(x.position), &temporaries), holds);
+    case Kind::reduce: break;
+  }
+  fail("a reduction is more than one statement");
+}
+
+void Printer::assign(int instruction) {
+  const Instruction& x = program_.code[instruction];
+  Names temporaries;
+  if (const auto start =
+          x.kind == Kind::load && !by_lane_(x.guards) ? run_start(x.position) : std::nullopt) {
+    out_.block("", [&] {
+      const std::string holds = condition(x.guards, temporaries);
+      out_.line("load_widened({}, in{} + ({}), {});", variable(instruction), x.buffer,
+                index(*start, &temporaries), holds);
+    });
+  } else if (x.kind == Kind::apply || x.kind == Kind::literal) {
+    const std::string loop =
+        fmt::format("CUPOLA_UNROLL for (int lane = 0; lane < {}; ++lane) ", width_);
+    out_.line("{}{} = {};", by_lane_(instruction) ? loop : "", value(instruction),
+              scalar(x, temporaries));
+  } else {
+    for_lanes(by_lane_(instruction),
+              [&] { out_.line("{} = {};", value(instruction), scalar(x, temporaries)); });
+  }
+}
+
+void Printer::store(int output) {
+  const auto [stored, position] = program_.stores[output];
+  const DType dtype = program_.outputs[output];
+  Names temporaries;
+  if (const auto start = run_start(position)) {
+    out_.block("", [&, stored = stored] {
+      out_.line("{} run[{}];", compute_type(dtype), width_);
+      for_lanes(true, [&] { out_.line("run[lane] = {};", value(stored)); });
+      out_.line("store_run(out{} + ({}), run);", output, index(*start, &temporaries));
+    });
+    return;
+  }
+  for_lanes(by_lane_(position) || by_lane_(stored), [&, stored = stored, position = position] {
+    out_.line("out{}[{}] = narrow<{}>({});", output, index(position, &temporaries), dtype,
+              value(stored));
+  });
+}
+
+}  // namespace cupola::cuda

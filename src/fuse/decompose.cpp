@@ -1,0 +1,46 @@
+#include "fuse/decompose.h"
+
+#include "ir/rewrite.h"
+
+namespace cupola {
+namespace {
+
+Value mean(Builder& b, Value x, const Ints& axes) {
+  const Value sum = b.reduce(Op::add, x, axes);
+  Expr count = 1;
+  for (int64_t axis : axes) count = count * b.shape(x)[axis];
+  const Value size = b.add(Op::size, {}, {{"of", Shape{count}}}, {DType::i64, b.shape(sum)});
+  return b.add(Op::div, {sum, b.cast(size, b.dtype(x))});
+}
+
+/// Applies `op` between each element and its row's statistic.
+Value with_row(Builder& b, Op op, Value x, Value statistic) {
+  return b.add(op, {x, b.broadcast(statistic, b.shape(x))});
+}
+
+Value softmax(Builder& b, Value x, const Ints& axes) {
+  const Value powers = b.add(Op::exp, {with_row(b, Op::sub, x, b.reduce(Op::max, x, axes))});
+  return with_row(b, Op::div, powers, b.reduce(Op::add, powers, axes));
+}
+
+Value rms_norm(Builder& b, Value x, const Ints& axes, double epsilon) {
+  const Value square = mean(b, b.add(Op::mul, {x, x}), axes);
+  const Value padded = b.add(Op::add, {square, b.literal(epsilon, b.type(square))});
+  return with_row(b, Op::mul, x, b.add(Op::rsqrt, {padded}));
+}
+
+}  // namespace
+
+Graph decompose(const Graph& graph) {
+  return rewrite(graph, [](Rewriter& b, const Node& node) -> std::optional<Value> {
+    if (category(node.op) != Category::composite) return std::nullopt;
+    const Ints axes = node.ints("axes");
+    Value x = b.cast(node.operands[0], compute_type(node.type.dtype));
+    // Centring first keeps the variance from cancelling.
+    if (node.op == Op::layer_norm) x = with_row(b, Op::sub, x, mean(b, x, axes));
+    x = node.op == Op::softmax ? softmax(b, x, axes) : rms_norm(b, x, axes, node.real("epsilon"));
+    return b.cast(x, node.type.dtype);
+  });
+}
+
+}  // namespace cupola

@@ -1,0 +1,205 @@
+// Two walks over the graph. Going forward, each anchor or reduction starts a group and takes in
+// the scalar work that follows it. Going backward, what is left joins its only reader, or else
+// becomes a pointwise group.
+
+#include "fuse/group.h"
+
+#include <algorithm>
+#include <set>
+
+#include "ir/analysis.h"
+
+namespace cupola {
+namespace {
+
+constexpr int kNone = -1;
+/// These bound a kernel's code, and so its compile time and its registers.
+constexpr size_t kMostMembers = 192, kMostRecomputations = 4;
+
+struct Group {
+  Value head;  ///< Its anchor or first reduction, or the result of a pointwise group.
+  Values members;
+};
+
+/// One way in which a group reads a value. Reads with one path share a computation.
+struct Read {
+  int group;
+  Values path = {};  ///< The nodes on the way that change coordinates.
+
+  auto operator<=>(const Read&) const = default;
+};
+
+class Grouping {
+ public:
+  Grouping(const Graph& graph, const Values& stored)
+      : graph_(graph),
+        users_(users_of(graph)),
+        stored_(stored.begin(), stored.end()),
+        group_of_(graph.size(), kNone),
+        latest_(graph.size(), kNone),
+        reads_(graph.size()) {}
+
+  std::vector<Values> run() && {
+    for (Value value = 0; value < graph_.size(); ++value) follow_heads(value);
+    for (Value value = graph_.size() - 1; value >= 0; --value) join_readers(value);
+    return in_order();
+  }
+
+ private:
+  [[nodiscard]] const Node& head(int group) const { return graph_[groups_[group].head]; }
+  [[nodiscard]] bool is_anchored(int group) const {
+    return category(head(group).op) == Category::anchor;
+  }
+  [[nodiscard]] bool has_room(int group) const {
+    return groups_[group].members.size() < kMostMembers;
+  }
+  /// The shape that a group of reductions reduces.
+  [[nodiscard]] const Shape& swept_shape(int group) const {
+    return graph_[head(group).operands[0]].type.shape;
+  }
+
+  void join(Value value, int group) {
+    group_of_[value] = group;
+    groups_[group].members.push_back(value);
+  }
+
+  void start_group(Value value) {
+    groups_.push_back({value, {}});
+    join(value, static_cast<int>(groups_.size()) - 1);
+  }
+
+  void follow_heads(Value value) {
+    const Node& node = graph_[value];
+    int latest = kNone;
+    for (Value operand : node.operands) latest = std::max(latest, latest_[operand]);
+    if (latest != kNone && can_follow(value, latest)) {
+      join(value, latest);
+    } else if (node.op == Op::reduce || category(node.op) == Category::anchor) {
+      start_group(value);
+    }
+    latest_[value] = std::max(latest, group_of_[value]);
+  }
+
+  /// Whether `value` can be computed in `group`, the latest that it depends on.
+  [[nodiscard]] bool can_follow(Value value, int group) const {
+    const Node& node = graph_[value];
+    if (!has_room(group) || is_repeated(graph_, node)) return false;
+    if (node.op == Op::reduce) {
+      if (is_anchored(group) || node.sizes("axes") != head(group).sizes("axes") ||
+          graph_[node.operands[0]].type.shape != swept_shape(group)) {
+        return false;
+      }
+    } else if (category(node.op) != Category::scalar || is_better_before_reduction(value, group)) {
+      return false;
+    }
+    return std::ranges::all_of(node.operands, [&](Value operand) {
+      return latest_[operand] < group || is_at_hand(operand, group);
+    });
+  }
+
+  /// Whether a group has the right element of `value` in a register.
+  [[nodiscard]] bool is_at_hand(Value value, int group) const {
+    const Node& node = graph_[value];
+    if (is_anchored(group) || !is_repeated(graph_, node)) return group_of_[value] == group;
+    const bool keeps_place =
+        node.op == Op::cast || (node.op == Op::broadcast && node.type.shape == swept_shape(group));
+    return keeps_place && is_at_hand(node.operands[0], group);
+  }
+
+  /// The x * x of a norm: x is stored anyway, so storing its square too would only add traffic.
+  [[nodiscard]] bool is_better_before_reduction(Value value, int group) const {
+    const auto is_reduction = [&](Value user) {
+      return user != kResult && graph_[user].op == Op::reduce;
+    };
+    const auto has_other_users = [&](Value operand) {
+      return group_of_[operand] != group ||
+             std::ranges::any_of(users_[operand], [&](Value user) { return user != value; });
+    };
+    return is_anchored(group) && std::ranges::all_of(users_[value], is_reduction) &&
+           std::ranges::all_of(graph_[value].operands, has_other_users);
+  }
+
+  void join_readers(Value value) {
+    const Node& node = graph_[value];
+    if (category(node.op) == Category::leaf) return;
+    std::set<Read>& reads = reads_[value];
+    if (group_of_[value] != kNone) {
+      reads = {{group_of_[value]}};
+    } else if (!is_repeated(graph_, node) && can_precede(value)) {
+      join(value, reads.begin()->group);
+    } else if (!is_repeated(graph_, node)) {
+      start_group(value);
+      reads = {{group_of_[value]}};
+    }
+    for (Read read : reads) {
+      if (category(node.op) != Category::scalar && node.op != Op::reduce)
+        read.path.push_back(value);
+      for (Value operand : node.operands) reads_[operand].insert(read);
+    }
+  }
+
+  /// Whether `value` can be computed where it is read, and never stored.
+  [[nodiscard]] bool can_precede(Value value) const {
+    const std::set<Read>& reads = reads_[value];
+    if (stored_.contains(value) || reads.empty()) return false;
+    const int group = reads.begin()->group;
+    if (reads.rbegin()->group != group || !has_room(group)) return false;
+    if (!is_anchored(group)) return reads.size() <= kMostRecomputations;
+    // A tactic may have to store an anchor's operand, which must then be no larger than this.
+    const auto expands = [&](Value view) { return graph_[view].op == Op::broadcast; };
+    return reads.size() == 1 && std::ranges::none_of(reads.begin()->path, expands);
+  }
+
+  /// Follows the order of the heads, but for what a group reads, which goes before it.
+  [[nodiscard]] std::vector<Values> in_order() const {
+    std::vector<Values> ordered;
+    std::vector<bool> done(groups_.size());
+    const auto visit = [&](auto& self, int group) -> void {
+      if (group == kNone || done[group]) return;
+      done[group] = true;
+      Values members = groups_[group].members;
+      std::ranges::sort(members);
+      for (Value member : members) {
+        for (Value operand : graph_[member].operands) {
+          self(self, group_of_[source_of(graph_, operand)]);
+        }
+      }
+      ordered.push_back(std::move(members));
+    };
+    for (Value value = 0; value < graph_.size(); ++value) {
+      const int group = group_of_[value];
+      if (group != kNone && groups_[group].head == value) visit(visit, group);
+    }
+    return ordered;
+  }
+
+  const Graph& graph_;
+  const std::vector<Values> users_;
+  const std::set<Value> stored_;
+  std::vector<Group> groups_;
+  std::vector<int> group_of_;
+  std::vector<int> latest_;  ///< The last group, of those with a head, that a value depends on.
+  std::vector<std::set<Read>> reads_;
+};
+
+}  // namespace
+
+bool is_repeated(const Graph& graph, const Node& node) {
+  if (node.op == Op::cast) {
+    return size_of(node.type.dtype) > size_of(graph[node.operands[0]].type.dtype);
+  }
+  return category(node.op) == Category::view ||
+         (category(node.op) == Category::leaf && node.op != Op::input && node.op != Op::weight);
+}
+
+Value source_of(const Graph& graph, Value value) {
+  return look_through(graph, value, [&](const Node& node) {
+    return !node.operands.empty() && is_repeated(graph, node);
+  });
+}
+
+std::vector<Values> group(const Graph& graph, const Values& stored) {
+  return Grouping(graph, stored).run();
+}
+
+}  // namespace cupola

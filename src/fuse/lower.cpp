@@ -1,0 +1,254 @@
+// From a region's graph to its scalar program. Each value is asked for at given coordinates, and
+// asks its operands in turn, so views leave nothing behind but the positions of the loads.
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "fuse/program.h"
+#include "ir/analysis.h"
+
+namespace cupola {
+namespace {
+
+using Kind = Instruction::Kind;
+using Guards = std::vector<Expr>;
+
+bool sweeps_columns(const Node& node) {
+  return node.op == Op::reduce || category(node.op) == Category::anchor;
+}
+
+/// Whether a 16-bit operand's rounding can change the result by more than a rounding.
+bool sees_rounding(Op op) {
+  return info(op).typing == Typing::predicate || op == Op::cast || op == Op::rem ||
+         op == Op::floor || op == Op::ceil || op == Op::round || op == Op::trunc;
+}
+
+Scalar zero(DType dtype) { return is_float(dtype) ? Scalar(0.0) : Scalar(int64_t{0}); }
+
+/// The conditions for `coordinates` to lie in `shape`, less those that always hold.
+Guards bounds(const Shape& coordinates, const Shape& shape) {
+  Guards guards;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (!is_less(-1, coordinates[axis])) guards.push_back(coordinates[axis]);
+    if (!is_less(coordinates[axis], shape[axis])) {
+      guards.push_back(shape[axis] - 1 - coordinates[axis]);
+    }
+  }
+  return guards;
+}
+
+Shape joined(Shape a, const Shape& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+class Lowering {
+ public:
+  explicit Lowering(const Graph& graph) : graph_(graph) { choose_domain(); }
+
+  Program run() && {
+    for (Value input : graph_.inputs) program_.inputs.push_back(graph_[input].type.dtype);
+    for (Value output : graph_.outputs) {
+      const Type& type = graph_[output].type;
+      const Shape& where = type.shape == row_shape_ ? row_coordinates_ : full_coordinates_;
+      require(type.shape == row_shape_ || type.shape == full_shape_, "a region's outputs differ");
+      program_.outputs.push_back(type.dtype);
+      program_.stores.push_back({at(output, where, {}), flatten(where, type.shape)});
+    }
+    return std::move(program_);
+  }
+
+ private:
+  [[nodiscard]] const Shape& shape(Value value) const { return graph_[value].type.shape; }
+
+  void choose_domain() {
+    const auto head = std::ranges::find_if(graph_.nodes, sweeps_columns);
+    row_shape_ = head == graph_.nodes.end() ? shape(graph_.outputs.at(0)) : head->type.shape;
+    program_.row_shape = full_shape_ = row_shape_;
+    Ints axes;
+    if (head != graph_.nodes.end()) {
+      const Shape& last = shape(head->operands.back());
+      switch (head->op) {
+        case Op::matmul: program_.column_shape = {last.back()}; break;
+        case Op::convolution: program_.column_shape = {last.begin() + 1, last.end()}; break;
+        case Op::pool: program_.column_shape = head->sizes("window"); break;
+        case Op::reduce:
+          full_shape_ = last;
+          axes = head->ints("axes");
+          for (int64_t axis : axes) program_.column_shape.push_back(last[axis]);
+          break;
+        default: fail("{} has no scalar program", head->op);
+      }
+    }
+    program_.row = Expr::index("row", element_count(program_.row_shape));
+    program_.column = Expr::index("column", element_count(program_.column_shape));
+    full_coordinates_ = row_coordinates_ = unflatten(program_.row, program_.row_shape);
+    column_coordinates_ = unflatten(program_.column, program_.column_shape);
+    for (size_t i = 0; i < axes.size(); ++i) full_coordinates_[axes[i]] = column_coordinates_[i];
+  }
+
+  int emit(Instruction instruction) {
+    program_.code.push_back(std::move(instruction));
+    return static_cast<int>(program_.code.size()) - 1;
+  }
+
+  int apply(Op op, DType dtype, std::vector<int> operands) {
+    return emit({Kind::apply, dtype, op, std::move(operands)});
+  }
+
+  int literal(Scalar value, DType dtype) {
+    return emit({.kind = Kind::literal, .dtype = dtype, .literal = value});
+  }
+
+  int select(const Guards& guards, int inside, int outside) {
+    if (guards.empty()) return inside;
+    const int holds = emit({.kind = Kind::inside, .dtype = DType::boolean, .guards = guards});
+    return apply(Op::where, program_.code[inside].dtype, {holds, inside, outside});
+  }
+
+  int rounded(int value) {
+    const Instruction& from = program_.code[value];
+    const bool exact = !is_half(from.dtype) || from.kind == Kind::load || from.op == Op::cast;
+    return exact ? value : apply(Op::cast, from.dtype, {value});
+  }
+
+  /// The element of `value` at `where`. Its result is used only if `guards` hold, and if they do
+  /// not, it touches no memory.
+  int at(Value value, const Shape& where, const Guards& guards) {
+    auto& known = known_[value];
+    Shape key = joined(where, guards);
+    const auto found = std::ranges::find(known, key, &std::pair<Shape, int>::first);
+    if (found != known.end()) return found->second;
+    const int result = compute(graph_[value], where, guards);
+    known.emplace_back(std::move(key), result);
+    return result;
+  }
+
+  /// As at(), but `fill` outside the value's shape.
+  int padded(Value value, const Shape& where, const Guards& guards, Scalar fill) {
+    const DType dtype = graph_[value].type.dtype;
+    const Guards own = bounds(where, shape(value));
+    const int inside = at(value, where, joined(guards, own));
+    const bool fills_itself = program_.code[inside].kind == Kind::load && fill == zero(dtype);
+    return fills_itself || own.empty() ? inside : select(own, inside, literal(fill, dtype));
+  }
+
+  int compute(const Node& node, const Shape& where, const Guards& guards) {
+    const DType dtype = node.type.dtype;
+    if (sweeps_columns(node)) {
+      require(where == row_coordinates_, "{} is read outside its own row", node.op);
+      const Op combine =
+          node.attributes.contains("combine") ? parse_op(node.text("combine")) : Op::add;
+      return emit({Kind::reduce, dtype, combine, {summand(node, combine)}});
+    }
+    switch (node.op) {
+      case Op::input:
+        return emit({.kind = Kind::load,
+                     .dtype = dtype,
+                     .buffer = static_cast<int>(node.integer("index")),
+                     .position = flatten(where, node.type.shape),
+                     .guards = guards});
+      case Op::literal: return literal(node.scalar(), dtype);
+      case Op::iota:
+        return emit({.kind = Kind::index, .dtype = dtype, .position = where[node.integer("axis")]});
+      case Op::size:
+        return emit({.kind = Kind::index, .dtype = dtype, .position = node.sizes("of")[0]});
+      case Op::pad:
+        return padded(node.operands[0], view_source(graph_, node, where), guards, zero(dtype));
+      case Op::concat: return concat(node, where, guards);
+      case Op::gather: return gather(node, where, guards);
+      case Op::copy: return at(node.operands[0], where, guards);
+      default: break;
+    }
+    if (category(node.op) == Category::view) {
+      return at(node.operands[0], view_source(graph_, node, where), guards);
+    }
+    require(category(node.op) == Category::scalar, "{} has no scalar program", node.op);
+    std::vector<int> operands;
+    for (Value operand : node.operands) {
+      const int result = at(operand, where, guards);
+      operands.push_back(sees_rounding(node.op) ? rounded(result) : result);
+    }
+    return apply(node.op, dtype, std::move(operands));
+  }
+
+  int concat(const Node& node, Shape where, const Guards& guards) {
+    const int64_t axis = node.integer("axis");
+    std::optional<int> result;
+    for (Value part : node.operands) {
+      const Expr size = shape(part)[axis];
+      if (!is_less(where[axis], 0) && !is_less(size - 1, where[axis])) {
+        const Guards own = bounds({where[axis]}, {size});
+        const int inside = at(part, where, joined(guards, own));
+        result = result ? select(own, inside, *result) : inside;
+      }
+      where[axis] = where[axis] - size;
+    }
+    return result ? *result : literal(zero(node.type.dtype), node.type.dtype);
+  }
+
+  int gather(const Node& node, const Shape& where, Guards guards) {
+    const Shape& from = shape(node.operands[0]);
+    Shape source;
+    for (size_t axis = 0; axis < from.size(); ++axis) {
+      const int index = at(node.operands[axis + 1], where, guards);
+      const Instruction& given = program_.code[index];
+      if (given.kind == Kind::index && bounds({given.position}, {from[axis]}).empty()) {
+        source.push_back(given.position);
+        continue;
+      }
+      source.push_back(Expr::index(fmt::format("index{}", program_.code.size()), from[axis]));
+      emit({.kind = Kind::bind,
+            .dtype = DType::i64,
+            .operands = {index},
+            .position = source.back(),
+            .guards = guards});
+    }
+    for (Expr size : from) {
+      if (size.range().min == 0) guards.push_back(size - 1);  // Clamping needs one element.
+    }
+    return at(node.operands[0], source, guards);
+  }
+
+  /// Where the window of the current row reads for the current column, channels aside.
+  [[nodiscard]] Shape window_source(const Node& node) const {
+    Shape source = row_coordinates_;
+    for (size_t i = 0; i + 2 < source.size(); ++i) {
+      source[i + 1] = source[i + 1] * node.sizes("strides")[i] - node.sizes("padding")[i] +
+                      column_coordinates_[i] * node.sizes("dilations")[i];
+    }
+    return source;
+  }
+
+  /// What the current column contributes to a reduction, a pool, a matmul or a convolution.
+  int summand(const Node& node, Op combine) {
+    const DType dtype = node.type.dtype;
+    const Value x = node.operands[0], y = node.operands.back();
+    if (node.op == Op::reduce) return at(x, full_coordinates_, {});
+    if (node.op == Op::pool) return padded(x, window_source(node), {}, identity(combine, dtype));
+
+    Shape in_x = row_coordinates_, in_y = joined({row_coordinates_.back()}, column_coordinates_);
+    if (node.op == Op::matmul) {
+      in_x.back() = column_coordinates_[0];
+      if (shape(y).size() > 2) in_y = joined({in_x.begin(), in_x.end() - 2}, in_y);
+    } else {
+      const Expr group = in_y[0] / (shape(y)[0] / node.integer("groups"));
+      in_x = window_source(node);
+      in_x.back() = group * shape(y).back() + in_y.back();
+    }
+    const int left = padded(x, in_x, {}, zero(dtype));
+    return apply(Op::mul, dtype, {left, at(y, in_y, {})});
+  }
+
+  const Graph& graph_;
+  Program program_;
+  Shape row_shape_, full_shape_;  ///< The shapes of a value for each row, and for each column too.
+  Shape row_coordinates_, column_coordinates_, full_coordinates_;
+  std::map<Value, std::vector<std::pair<Shape, int>>> known_;
+};
+
+}  // namespace
+
+Program lower(const Graph& graph) { return Lowering(graph).run(); }
+
+}  // namespace cupola

@@ -1,0 +1,53 @@
+#pragma once
+
+// The rewrites of a whole graph. pipeline.cpp gives their order. They match structure, never a
+// model's name or its sizes, and never compute on weights: they build that arithmetic as nodes,
+// which fold_constants() splits off at the end.
+
+#include <functional>
+
+#include "ir/graph.h"
+
+namespace cupola {
+
+struct PassContext {
+  /// What float32 layers are to be computed in, if not float32.
+  std::optional<DType> precision;
+  /// Whether the only output of a graph of constants, a single boolean, is true.
+  std::function<bool(const Graph&)> holds;
+};
+
+/// Local algebra: merges views, drops ops that do nothing, computes before broadcasting rather
+/// than after, and makes literals of empty tensors, which later stages need not then consider.
+Graph simplify(const Graph& graph, const PassContext& context);
+
+/// Computes equal values once.
+Graph merge_equal_values(const Graph& graph, const PassContext& context);
+
+/// Moves permutes and reshapes below the ops that follow them. The permutes around each
+/// convolution then meet and cancel, which makes a network channels-last throughout, and each
+/// epilogue sits directly on its anchor.
+Graph sink_views(const Graph& graph, const PassContext& context);
+
+/// Folds a constant scale for each channel into the weights before it, and adds up the constant
+/// shifts. That is all there is to batch norm at inference.
+Graph fold_scales(const Graph& graph, const PassContext& context);
+
+/// Makes one matmul of those that multiply the same input by different weights, as the query, key
+/// and value projections do.
+Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
+
+/// Removes a constant attention mask that keeps everything.
+Graph drop_idle_masks(const Graph& graph, const PassContext& context);
+
+/// Computes float32 matmuls, convolutions and attention in `context.precision`, much as
+/// torch.autocast does: what follows them stays narrow until an op needs the range.
+Graph narrow_precision(const Graph& graph, const PassContext& context);
+
+/// Runs all the passes.
+Graph optimize(Graph graph, const PassContext& context);
+
+/// Runs one pass, by its name above.
+Graph run_pass(std::string_view name, const Graph& graph, const PassContext& context);
+
+}  // namespace cupola

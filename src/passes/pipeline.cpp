@@ -1,0 +1,53 @@
+#include <algorithm>
+#include <array>
+
+#include "base/check.h"
+#include "base/dump.h"
+#include "passes/passes.h"
+
+namespace cupola {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  Graph (*run)(const Graph&, const PassContext&);
+};
+
+#define CUPOLA_PASS(name) \
+  Pass { #name, name }
+constexpr std::array kPipeline{
+    CUPOLA_PASS(simplify),           CUPOLA_PASS(merge_equal_values),
+    CUPOLA_PASS(drop_idle_masks),    CUPOLA_PASS(sink_views),
+    CUPOLA_PASS(simplify),
+    CUPOLA_PASS(merge_equal_values),  // Siblings are found by their common operand.
+    CUPOLA_PASS(fold_scales),        CUPOLA_PASS(merge_sibling_matmuls),
+    CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.
+    CUPOLA_PASS(simplify),           CUPOLA_PASS(merge_equal_values),
+};
+#undef CUPOLA_PASS
+
+}  // namespace
+
+Graph optimize(Graph graph, const PassContext& context) {
+  int number = 0;
+  const auto show = [&](std::string_view name) {
+    dump(fmt::format("{:02}-{}.ir", number++, name), [&] { return format_as(graph); });
+  };
+  show("lowered");
+  for (const Pass& pass : kPipeline) {
+    graph = pass.run(graph, context);
+    show(pass.name);
+  }
+  verify(graph);
+  return graph;
+}
+
+Graph run_pass(std::string_view name, const Graph& graph, const PassContext& context) {
+  const auto* pass = std::ranges::find(kPipeline, name, &Pass::name);
+  require(pass != kPipeline.end(), "there is no pass {:?}", name);
+  Graph result = pass->run(graph, context);
+  verify(result);
+  return result;
+}
+
+}  // namespace cupola

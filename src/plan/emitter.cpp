@@ -1,0 +1,160 @@
+#include "plan/emitter.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "plan/notes.h"
+
+namespace cupola {
+namespace {
+
+using Space = Operand::Space;
+
+}  // namespace
+
+Emitter::Emitter(const Backend& backend, const Problem& problem)
+    : backend_(backend), problem_(problem), graph_(problem.region.graph), builder_(graph_) {
+  Plan& plan = fragment_.plan;
+  plan.target = problem.target;
+  plan.usual = problem.usual;
+  plan.variants.resize(1);
+  for (Value input : graph_.inputs) plan.inputs.push_back(graph_[input].type);
+  for (Value output : graph_.outputs) plan.outputs.push_back(graph_[output].type);
+}
+
+bool Emitter::is_weight(Value value) const {
+  const auto is_input = [&](Value v) { return graph_[v].op == Op::input; };
+  const auto [graph, leaves] = extract(graph_, {value}, is_input);
+  // An index that may be out of range is checked in a call, where it can be reported.
+  const bool may_fault = std::ranges::find(graph.nodes, Op::gather, &Node::op) != graph.nodes.end();
+  return symbols_of(graph).empty() && !may_fault && std::ranges::all_of(leaves, [&](Value leaf) {
+           return problem_.region.inputs[graph_[leaf].integer("index")] == Storage::weight;
+         });
+}
+
+bool Emitter::is_placed(Value value) const {
+  return graph_[value].op == Op::input || places_.contains(value);
+}
+
+Operand Emitter::place_of(Value value) {
+  if (const auto found = places_.find(value); found != places_.end()) return found->second;
+  const auto index = static_cast<int>(graph_[value].integer("index"));
+  if (problem_.region.inputs[index] != Storage::weight) return {Space::input, index};
+  return places_[value] = add_weight({{std::to_string(index)}, graph_[value].type.bytes().value()});
+}
+
+std::optional<Emitter::Strided> Emitter::view(Value value, User user) {
+  const auto view = strided_view(graph_, value, [&](Value v) { return is_placed(v); });
+  if (!view) return std::nullopt;
+  Operand operand = place_of(view->base);
+  if (user == User::library && moves(operand)) return std::nullopt;
+  operand.offset = view->offset * size_of(graph_[value].type.dtype);
+  return Strided{operand, view->strides};
+}
+
+Operand Emitter::dense(Value value, User user) {
+  const Type& type = graph_[value].type;
+  const std::optional<Strided> in_place = view(value, user);
+  if (in_place && is_dense(in_place->strides, type.shape) &&
+      is_multiple(in_place->operand.offset, kAlignment)) {
+    return in_place->operand;
+  }
+  if (is_weight(value)) return places_[value] = pack(value);
+  const Operand copy = scratch(type.bytes());
+  compute({value}, {copy});
+  return places_[value] = copy;
+}
+
+Operand Emitter::result(Value value, User user) {
+  for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
+    const Operand output{Space::output, i};
+    if (graph_.outputs[i] == value && (user == User::kernel || !moves(output))) {
+      return places_[value] = output;
+    }
+  }
+  return places_[value] = scratch(graph_[value].type.bytes());
+}
+
+void Emitter::replace(Value value, Value equal) {
+  require(graph_[value].type == graph_[equal].type, "a replacement must keep the type");
+  if (value != equal) replacements_[value] = equal;
+}
+
+Operand Emitter::scratch(Expr bytes) {
+  variant().buffers.push_back(bytes);
+  return {Space::buffer, static_cast<int>(variant().buffers.size()) - 1};
+}
+
+Operand Emitter::workspace(int64_t bytes) {
+  variant().workspace = std::max(variant().workspace, bytes);
+  return {Space::workspace};
+}
+
+void Emitter::add(Step step) { variant().steps.push_back(std::move(step)); }
+
+Subgraph Emitter::remainder(const Values& roots, std::optional<Value> given) const {
+  return extract(
+      graph_, roots, [&](Value value) { return value == given || is_placed(value); },
+      replacements_);
+}
+
+void Emitter::place(std::span<Operand> operands, const Values& leaves, const Values& roots) {
+  for (Operand& operand : operands) {
+    if (operand.space == Space::input) {
+      operand = place_of(leaves[operand.index]);
+    } else if (operand.space == Space::output) {
+      operand = result(roots[operand.index]);
+    }
+  }
+}
+
+Fragment Emitter::finish() && {
+  Values left;
+  std::vector<Operand> destinations;
+  for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
+    const Operand output{Space::output, i};
+    const auto place = places_.find(graph_.outputs[i]);
+    if (place != places_.end() && place->second == output) continue;
+    left.push_back(graph_.outputs[i]);
+    destinations.push_back(output);
+  }
+  if (!left.empty()) compute(left, destinations);
+  return std::move(fragment_);
+}
+
+bool Emitter::moves(const Operand& operand) const {
+  const Region& region = problem_.region;
+  return operand.is_callers() &&
+         (operand.space == Space::input ? region.inputs : region.outputs)[operand.index] ==
+             Storage::caller;
+}
+
+Operand Emitter::add_weight(Weight weight) {
+  fragment_.plan.weights.push_back(std::move(weight));
+  return {Space::weight, static_cast<int>(fragment_.plan.weights.size()) - 1};
+}
+
+Operand Emitter::pack(Value value) {
+  const auto is_input = [&](Value v) { return graph_[v].op == Op::input; };
+  const auto [graph, leaves] = extract(graph_, {value}, is_input);
+  Weight weight{
+      {}, graph_[value].type.bytes().value(), backend_.generic(graph, problem_, sources())};
+  for (Value leaf : leaves) weight.sources.push_back(std::to_string(graph_[leaf].integer("index")));
+  return add_weight(std::move(weight));
+}
+
+void Emitter::compute(const Values& values, const std::vector<Operand>& destinations) {
+  const auto [graph, leaves] = remainder(values);
+  Step step = backend_.generic(graph, problem_, sources());
+  for (Operand& operand : step.operands) {
+    if (operand.space == Space::input) {
+      operand = place_of(leaves[operand.index]);
+    } else if (operand.space == Space::output) {
+      operand = destinations[operand.index];
+    }
+  }
+  step.note = {.tactic = std::string(backend_.tactics[0].name), .ops = work_in(graph)};
+  add(std::move(step));
+}
+
+}  // namespace cupola

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "plan/tactic.h"
+
+namespace cupola {
+
+/// Told a stage's name, the work done and its total. It may throw, to stop the build.
+using Progress = std::function<void(std::string_view stage, int done, int total)>;
+
+struct PlanOptions {
+  const Backend& backend;
+  Target target;
+  Device* device;  ///< Null when the target is not in this machine.
+  Bindings usual = {};
+  int level = 0;  ///< 0 times nothing, and 5 searches longest.
+  Progress progress = [](std::string_view, int, int) {};
+};
+
+struct Planned {
+  Plan plan;
+  Binaries binaries;
+};
+
+/// Fuses a graph, chooses a tactic for each region, and compiles what those need.
+Planned make_plan(const Graph& graph, const HostTensors& weights, const PlanOptions& options);
+
+/// How many kernels this process has asked a back end to compile.
+int64_t kernels_compiled();
+
+}  // namespace cupola

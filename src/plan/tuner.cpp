@@ -1,0 +1,179 @@
+#include "plan/tuner.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/build_id.h"
+#include "base/cache.h"
+#include "base/check.h"
+#include "base/dump.h"
+#include "base/hash.h"
+#include "plan/agreement.h"
+#include "plan/link.h"
+#include "plan/trial.h"
+
+namespace cupola {
+namespace {
+
+/// How many of each tactic's proposals a level times. They are taken in the cost model's order,
+/// so each level's candidates include the lower level's.
+constexpr std::array<int, 6> kTimedByLevel{0, 2, 6, 16, 32, 64};
+/// The cost model is rough, but not by this factor.
+constexpr double kHopeless = 6;
+constexpr size_t kKept = 6;
+
+struct Entrant {
+  Candidate candidate;
+  Fragment fragment;
+};
+
+/// A contest that is about to be timed.
+struct Heat {
+  Contest* contest;
+  Fragment reference;
+  std::vector<Entrant> entrants;
+};
+
+std::vector<Candidate> shortlist(const std::vector<Candidate>& sorted, int level) {
+  std::vector<Candidate> kept;
+  std::map<std::string, int> taken;
+  for (const Candidate& candidate : sorted) {
+    if (candidate.microseconds > kHopeless * sorted[0].microseconds) break;
+    if (taken[candidate.tactic]++ < kTimedByLevel.at(level)) kept.push_back(candidate);
+  }
+  return kept;
+}
+
+/// A region, or a run of them, by the plainest tactics. It takes its weights as inputs.
+Fragment reference_for(const Region& region, const PlanOptions& options) {
+  const Partition partition(region.graph);
+  Linker linker(partition, options.target, options.usual);
+  for (int i = 0; i < partition.size(); ++i) {
+    const Site site = partition.site(i);
+    const Candidate plain = plainest(site.region, options);
+    linker.add(site, build(site.region, plain, options), plain.tactic, 0);
+  }
+  return std::move(linker).finish();
+}
+
+/// Weights are scaled as a network's are, so that sums stay near 1.
+std::vector<double> input_scales(const Region& region) {
+  std::vector<double> scales;
+  for (Value input : region.graph.inputs) {
+    const Shape& shape = region.graph[input].type.shape;
+    const bool is_matrix = region.inputs[scales.size()] == Storage::weight && shape.size() > 1;
+    const int64_t fan_in = is_matrix ? element_count(std::span(shape).subspan(1)).value() : 1;
+    scales.push_back(std::min(1., 3 / std::sqrt(static_cast<double>(fan_in))));
+  }
+  return scales;
+}
+
+std::optional<size_t> first_float_activation(const Region& region) {
+  for (size_t i = 0; i < region.inputs.size(); ++i) {
+    const DType dtype = region.graph[region.graph.inputs[i]].type.dtype;
+    if (region.inputs[i] != Storage::weight && is_float(dtype)) return i;
+  }
+  return std::nullopt;
+}
+
+/// Times the entrants, and drops those that fail or whose numbers are wrong.
+std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compiler& compiler) {
+  const Region& region = heat.contest->region;
+  Device& device = *options.device;
+  Trial trial(device, heat.reference.plan, input_scales(region));
+  const auto load = [&](const Fragment& fragment) {
+    return Executable(fragment.plan, compiler.binaries(fragment), device,
+                      [&](const std::string& input) { return trial.input(std::stoi(input)); });
+  };
+  const std::optional<size_t> tainted = first_float_activation(region);
+  const auto with_nan = [&](const Executable& executable) {
+    return tainted ? trial.sample_with_nan(executable, *tainted) : Samples();
+  };
+  const Executable reference = load(heat.reference);
+  const Samples expected = trial.sample(reference), expected_nans = with_nan(reference);
+
+  std::vector<Candidate> finishers;  // The incumbent first.
+  Json log = Json::array();
+  for (const auto& [proposed, fragment] : heat.entrants) {
+    Json& entry = log.emplace_back(Json{{"tactic", proposed.tactic},
+                                        {"config", proposed.config},
+                                        {"estimate", proposed.microseconds}});
+    try {
+      const Executable executable = load(fragment);
+      if (!agrees(region.graph, trial.sample(executable), expected)) {
+        entry["rejected"] = "wrong numbers";
+        continue;
+      }
+      if (!keeps_nans(with_nan(executable), expected_nans)) {
+        entry["rejected"] = "loses a NaN";
+        continue;
+      }
+      const double to_beat = finishers.empty() ? INFINITY : finishers[0].microseconds;
+      const double microseconds = trial.time(executable, to_beat);
+      entry["microseconds"] = microseconds;
+      finishers.push_back({proposed.tactic, proposed.config, microseconds, true});
+      if (microseconds < kNoise * to_beat) std::swap(finishers.front(), finishers.back());
+    } catch (const DeviceError& error) {
+      entry["rejected"] = error.what();
+    }
+  }
+  const std::string text = format_as(region);
+  dump(digest(text) + ".tuning.json",
+       [&] { return Json{{"region", text}, {"candidates", log}}.dump(1); });
+
+  if (finishers.empty()) return finishers;
+  std::ranges::sort(finishers.begin() + 1, finishers.end(), {}, &Candidate::microseconds);
+  finishers.resize(std::min(finishers.size(), kKept));
+  return finishers;
+}
+
+}  // namespace
+
+std::string tuning_key(std::string_view subject, const PlanOptions& options) {
+  return fmt::format("{}\n{}\n{}", kBuildId,
+                     Json{options.target, options.level, options.usual}.dump(), subject);
+}
+
+void rank(std::span<Contest> contests, const PlanOptions& options, Compiler& compiler) {
+  const bool wants_timings = options.backend.is_timed && options.level > 0;
+  const Cache cache("timings");
+  const auto key = [&](const Contest& c) { return tuning_key(format_as(c.region), options); };
+  const auto total = static_cast<int>(contests.size());
+
+  std::vector<Heat> heats;
+  Sources sources;
+  for (int i = 0; i < total; ++i) {
+    Contest& contest = contests[i];
+    if (const auto cached = wants_timings ? cache.find(key(contest)) : std::nullopt) {
+      contest.ranking = Json::parse(*cached);
+      continue;
+    }
+    options.progress("choosing candidates", i, total);
+    contest.ranking = propose(contest.region, contest.span, options);
+    std::ranges::stable_sort(contest.ranking, {}, &Candidate::microseconds);
+    if (!wants_timings || !options.device || contest.ranking.empty()) continue;
+
+    Heat& heat = heats.emplace_back(Heat{&contest, reference_for(contest.region, options), {}});
+    sources.insert(heat.reference.sources.begin(), heat.reference.sources.end());
+    for (const Candidate& candidate : shortlist(contest.ranking, options.level)) {
+      const Fragment fragment = build(contest.region, candidate, options);
+      sources.insert(fragment.sources.begin(), fragment.sources.end());
+      heat.entrants.push_back({candidate, fragment});
+    }
+  }
+  compiler.compile(sources);
+
+  for (int i = 0; i < std::ssize(heats); ++i) {
+    options.progress("timing", i, static_cast<int>(heats.size()));
+    Contest& contest = *heats[i].contest;
+    contest.ranking = run(heats[i], options, compiler);
+    if (!contest.ranking.empty()) {
+      cache.store(key(contest), Json(contest.ranking).dump());
+    } else if (contest.span == 1) {
+      contest.ranking = {plainest(contest.region, options)};
+    }
+  }
+}
+
+}  // namespace cupola

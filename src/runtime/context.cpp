@@ -1,0 +1,87 @@
+#include "runtime/context.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace cupola {
+namespace {
+
+constexpr size_t kMostEntries = 64;
+
+}  // namespace
+
+Context::Context(std::shared_ptr<const Executable> executable, Stream stream, Allocator allocator)
+    : executable_(std::move(executable)), stream_(stream), allocator_(std::move(allocator)) {}
+
+Context::Entry& Context::entry_for(const Bindings& sizes) {
+  const auto found =
+      std::ranges::find_if(entries_, [&](const Entry& e) { return e.schedule->sizes == sizes; });
+  if (found != entries_.end()) {
+    entries_.splice(entries_.begin(), entries_, found);
+  } else {
+    entries_.push_front({executable_->schedule(sizes), {}, {}});
+    if (entries_.size() > kMostEntries) entries_.pop_back();
+  }
+  return entries_.front();
+}
+
+void Context::run(const Bindings& sizes, std::span<void* const> arguments) {
+  check_fault("an earlier call");
+  Entry& entry = entry_for(sizes);
+  const Schedule& schedule = *entry.schedule;
+  Device& device = executable_->device();
+
+  if (device.is_capturing(stream_)) [[unlikely]] {
+    // The caller's graph may replay at any time, so it cannot share our arena.
+    const Memory scratch = allocator_(schedule.memory.bytes());
+    std::vector<Launch> launches = executable_->launches(schedule, scratch.get());
+    launch_each(launches, arguments);
+    return;
+  }
+
+  // Sizes are recorded only when they recur, as recording costs more than a direct call.
+  if (entry.launches.empty()) [[unlikely]] {
+    reserve(schedule.memory.bytes());
+    entry.launches = executable_->launches(schedule, arena_.get());
+  } else if (!entry.recording) [[unlikely]] {
+    for (Launch& launch : entry.launches) launch.patch(arguments);
+    entry.recording = device.record(entry.launches);
+  }
+  if (entry.recording) {
+    entry.recording->replay(arguments, stream_);
+  } else {
+    launch_each(entry.launches, arguments);
+  }
+  check_fault("this call");
+}
+
+void Context::reserve(int64_t bytes) {
+  if (bytes <= arena_bytes_) return;
+  for (Entry& entry : entries_) {
+    entry.launches.clear();
+    entry.recording.reset();
+  }
+  arena_.reset();
+  arena_bytes_ = 0;
+  arena_ = allocator_(bytes);
+  arena_bytes_ = bytes;
+}
+
+void Context::launch_each(std::vector<Launch>& launches, std::span<void* const> arguments) const {
+  for (Launch& launch : launches) {
+    launch.patch(arguments);
+    launch.task->launch(launch.operands, stream_);
+  }
+}
+
+void Context::check_fault(std::string_view call) const {
+  if (executable_->take_fault()) [[unlikely]] {
+    fail<InputError>(
+        "an index was out of range in {}, so its results are meaningless. Check the ids given to "
+        "embeddings, and other tensors that are used as indices.",
+        call);
+  }
+}
+
+}  // namespace cupola

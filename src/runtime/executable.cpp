@@ -1,0 +1,122 @@
+#include "runtime/executable.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/check.h"
+
+namespace cupola {
+namespace {
+
+using Space = Operand::Space;
+
+bool can_fault(const Step& step) {
+  return std::ranges::find(step.operands, Space::fault, &Operand::space) != step.operands.end();
+}
+
+bool can_fault(const Plan& plan) {
+  return std::ranges::any_of(plan.variants, [](const Variant& variant) {
+    return std::ranges::any_of(variant.steps, [](const Step& step) { return can_fault(step); });
+  });
+}
+
+}  // namespace
+
+Executable::Executable(Plan plan, Binaries binaries, Device& device, const Stored& stored)
+    : plan_(std::move(plan)), binaries_(std::move(binaries)), device_(device) {
+  if (can_fault(plan_)) {
+    fault_ = device_.allocate_flag();
+    (void)take_fault();
+  }
+  load_weights(stored);
+  usual_ = schedule(plan_.usual);
+}
+
+void Executable::load_weights(const Stored& stored) {
+  int64_t end = 0, staging_bytes = 0;
+  for (const Weight& weight : plan_.weights) {
+    weight_offsets_.push_back(std::exchange(end, end + aligned(weight.bytes)));
+    int64_t sources = 0;
+    for (const std::string& name : weight.sources) sources += aligned(std::ssize(stored(name)));
+    if (weight.pack) staging_bytes = std::max(staging_bytes, sources);
+  }
+  weights_ = device_.allocate(end);
+  const Memory staging = staging_bytes > 0 ? device_.allocate(staging_bytes) : nullptr;
+
+  for (size_t i = 0; i < plan_.weights.size(); ++i) {
+    const Weight& weight = plan_.weights[i];
+    std::byte* place = weights_.get() + weight_offsets_[i];
+    if (!weight.pack) {
+      const std::string_view bytes = stored(weight.sources.at(0));
+      require(std::ssize(bytes) == weight.bytes, "weight {} has another size", weight.sources[0]);
+      device_.copy(place, bytes.data(), weight.bytes);
+      continue;
+    }
+    std::vector<std::byte*> sources;
+    std::byte* next = staging.get();
+    for (const std::string& name : weight.sources) {
+      const std::string_view bytes = stored(name);
+      device_.copy(next, bytes.data(), std::ssize(bytes));
+      sources.push_back(std::exchange(next, next + aligned(std::ssize(bytes))));
+    }
+    std::vector<void*> operands;
+    for (const Operand& operand : weight.pack->operands) {
+      require(operand.is_callers(), "a packing step has only inputs and an output");
+      operands.push_back(operand.space == Space::output ? place : sources.at(operand.index));
+    }
+    const auto task = prepare(*weight.pack, {});
+    device_.execute([&](Stream stream) { task->launch(operands, stream); });
+  }
+}
+
+std::shared_ptr<const Task> Executable::prepare(const Step& step, const Bindings& sizes) const {
+  return device_.prepare(step, step.code.empty() ? "" : binaries_.at(step.code).view, sizes);
+}
+
+std::shared_ptr<const Schedule> Executable::schedule(const Bindings& sizes) const {
+  if (usual_ && usual_->sizes == sizes) return usual_;
+  const Variant& variant = plan_.variant(sizes);
+  Schedule schedule{sizes, &variant, plan_memory(variant, sizes), {}};
+  for (const Step& step : variant.steps) schedule.tasks.push_back(prepare(step, sizes));
+  return std::make_shared<const Schedule>(std::move(schedule));
+}
+
+std::vector<Launch> Executable::launches(const Schedule& schedule, std::byte* arena) const {
+  const auto base = [&](const Operand& operand) {
+    switch (operand.space) {
+      case Space::buffer: return arena + schedule.memory.offsets.at(operand.index);
+      case Space::workspace: return arena + schedule.memory.activations;
+      case Space::weight: return weights_.get() + weight_offsets_.at(operand.index);
+      default: return fault_.get();
+    }
+  };
+  std::vector<Launch> launches;
+  for (const Step& step : schedule.variant->steps) {
+    Launch launch{schedule.tasks[launches.size()], {}, {}};
+    for (const Operand& operand : step.operands) {
+      const int64_t offset = operand.offset.evaluate(schedule.sizes);
+      if (operand.is_callers()) {
+        const size_t first = operand.space == Space::input ? 0 : plan_.inputs.size();
+        launch.patches.push_back({static_cast<int>(launch.operands.size()),
+                                  static_cast<int>(first) + operand.index, offset});
+      }
+      launch.operands.push_back(operand.is_callers() ? nullptr : base(operand) + offset);
+    }
+    launches.push_back(std::move(launch));
+  }
+  return launches;
+}
+
+bool Executable::take_fault() const {
+  if (!fault_) return false;
+  const std::atomic_ref flag(*reinterpret_cast<int32_t*>(fault_.get()));
+  return flag.load(std::memory_order_relaxed) != 0 && flag.exchange(0) != 0;
+}
+
+int64_t weight_bytes(const Plan& plan) {
+  int64_t bytes = 0;
+  for (const Weight& weight : plan.weights) bytes += aligned(weight.bytes);
+  return bytes;
+}
+
+}  // namespace cupola

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace cupola {
+
+/// Where a variant's buffers lie in the arena. The workspace comes after them.
+struct MemoryPlan {
+  Ints offsets;
+  int64_t activations = 0, workspace = 0;
+
+  [[nodiscard]] int64_t bytes() const { return activations + workspace; }
+};
+
+/// Buffers share memory unless some step lies between the first and last uses of both. It runs
+/// for each new set of sizes, so a small call takes a small arena.
+MemoryPlan plan_memory(const Variant& variant, const Bindings& sizes);
+
+inline int64_t aligned(int64_t bytes) {
+  return (bytes + kOwnAlignment - 1) / kOwnAlignment * kOwnAlignment;
+}
+
+}  // namespace cupola

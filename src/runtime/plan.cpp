@@ -1,0 +1,50 @@
+#include "runtime/plan.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/check.h"
+
+namespace cupola {
+namespace {
+
+constexpr auto kSpaces =
+    std::to_array<std::string_view>({"input", "output", "buffer", "weight", "workspace", "fault"});
+
+}  // namespace
+
+int Target::capability() const {
+  return architecture.starts_with("sm_") ? std::stoi(architecture.substr(3)) : 0;
+}
+
+const Variant& Plan::variant(const Bindings& sizes) const {
+  const auto found = std::ranges::find_if(variants, [&](const Variant& variant) {
+    return std::ranges::all_of(variant.guard, [&](const auto& limit) {
+      return limit.second.contains(sizes.at(limit.first));
+    });
+  });
+  require(found != variants.end(), "no variant of the plan takes the sizes {}", sizes);
+  return *found;
+}
+
+void to_json(Json& json, const Operand& operand) {
+  json = Json::array({kSpaces[static_cast<size_t>(operand.space)], operand.index, operand.offset});
+}
+
+void from_json(const Json& json, Operand& operand) {
+  const auto* space = std::ranges::find(kSpaces, json.at(0).get<std::string>());
+  require(space != kSpaces.end(), "unknown space {}", json.at(0).dump());
+  operand = {static_cast<Operand::Space>(space - kSpaces.begin()), json.at(1), json.at(2)};
+}
+
+void to_json(Json& json, const Weight& weight) {
+  json = {{"sources", weight.sources}, {"bytes", weight.bytes}};
+  if (weight.pack) json["pack"] = *weight.pack;
+}
+
+void from_json(const Json& json, Weight& weight) {
+  weight = {json.at("sources"), json.at("bytes")};
+  if (json.contains("pack")) weight.pack = json["pack"].get<Step>();
+}
+
+}  // namespace cupola
