@@ -36,7 +36,7 @@ def test_partial_tiles(device, dtype):
 
 
 def test_tf32(device):
-    check(attend, operands(64, 70, 160, width=36), device, precision="tf32")
+    check(attend, operands(64, 72, 160, width=36), device, precision="tf32")
 
 
 @pytest.mark.parametrize(("depth", "width"), [(256, 256), (7, 3), (300, 264)])
