@@ -108,7 +108,8 @@ class Runner {
                        nb::inst_name(tensor).c_str());
     }
     const auto property = [&](const char* which) {
-      return std::string(nb::str(tensor.attr(which)).c_str());
+      const nb::object value = tensor.attr(which);
+      return std::string(nb::str(nb::handle(value)).c_str());
     };
     DLTensor view{};
     try {
