@@ -5,6 +5,10 @@
 namespace cupola::cpu {
 namespace {
 
+/// Strided strips that lie side by side touch the same cache lines. This many stay cached even
+/// if they lie a power of two apart, so a transpose goes tile by tile.
+constexpr int64_t kTileLanes = 64;
+
 /// The operations' arrays should stay in the first-level cache together.
 int64_t widest_run(const Routine& routine) {
   constexpr int64_t kCacheBytes = 24 << 10, kFewest = 128, kMost = 1024;
@@ -14,9 +18,9 @@ int64_t widest_run(const Routine& routine) {
 }
 
 /// Roughly the cycles that a load or a store takes for each lane.
-double access_cycles(const Operation& operation, int64_t step) {
+double access_cycles(const Operation& operation, int64_t step, bool is_tiled) {
   if (step == 0 || step == 1) return 0.25;
-  const double cycles = std::abs(step) < 16 ? 1 : 4;
+  const double cycles = std::abs(step) < 16 ? 1 : is_tiled ? 2 : 12;
   return operation.kind == Operation::Kind::store ? 2 * cycles : cycles;
 }
 
@@ -25,6 +29,7 @@ double cost(const Routine& routine, Traversal traversal) {
   constexpr double kCyclesToStartOperation = 20;
   const Strip strip = strip_at(routine, traversal, strip_count(routine, traversal) / 2);
   const int64_t lanes = traversal.is_along_columns() ? traversal.width : strip.lanes;
+  const bool is_tiled = !traversal.is_along_columns() && lanes <= kTileLanes;
   std::vector<Line> lines = routine.lines.initial();
   double cycles = 0;
   for (int64_t done = 0, run = 0; done < lanes; done += run) {
@@ -35,7 +40,8 @@ double cost(const Routine& routine, Traversal traversal) {
       cycles += kCyclesToStartOperation;
       if (operation.position == LineCode::kZero) continue;
       if (routine.columns > 1 && !routine.lines.depends_on_column(operation.position)) continue;
-      cycles += static_cast<double>(run) * access_cycles(operation, lines[operation.position].step);
+      const int64_t step = lines[operation.position].step;
+      cycles += static_cast<double>(run) * access_cycles(operation, step, is_tiled);
     }
   }
   return cycles / static_cast<double>(lanes);
@@ -45,33 +51,37 @@ double cost(const Routine& routine, Traversal traversal) {
 
 Traversal choose_traversal(const Routine& routine) {
   const int64_t widest = widest_run(routine);
-  const auto along_rows = [&](int64_t step) {
-    return Traversal{step, std::min(widest, routine.rows / step)};
+  std::vector<Traversal> candidates;
+  const auto consider = [&](int64_t row_step, int64_t width, int64_t length) {
+    candidates.push_back({row_step, std::min(width, length), length});
   };
-  std::vector candidates{along_rows(1)};
+  consider(1, widest, routine.rows);
   int64_t step = routine.rows;
   for (int64_t size : routine.row_shape) {
+    if (size == 1) continue;
     step /= size;
-    if (size > 1 && step > 1) candidates.push_back(along_rows(step));
+    if (step > 1) consider(step, widest, routine.rows / step);
+    consider(step, kTileLanes, size);
   }
-  if (routine.columns > 1) candidates.push_back({0, std::min(widest, routine.columns)});
+  if (routine.columns > 1) consider(0, widest, routine.columns);
 
   std::vector<double> costs;
+  costs.reserve(candidates.size());
   for (Traversal candidate : candidates) costs.push_back(cost(routine, candidate));
   return candidates[std::ranges::min_element(costs) - costs.begin()];
 }
 
 int64_t strip_count(const Routine& routine, Traversal traversal) {
-  const auto [step, width] = traversal;
-  if (traversal.is_along_columns()) return routine.rows;
-  return (routine.rows / step + width - 1) / width * step;
+  const auto [step, width, length] = traversal;
+  return step == 0 ? routine.rows : (length + width - 1) / width * (routine.rows / length);
 }
 
 Strip strip_at(const Routine& routine, Traversal traversal, int64_t index) {
-  const auto [step, width] = traversal;
-  if (traversal.is_along_columns()) return {index, 1};
-  const int64_t start = index / step * width;
-  return {start * step + index % step, std::min(width, routine.rows / step - start)};
+  const auto [step, width, length] = traversal;
+  if (step == 0) return {index, 1};
+  const int64_t abreast = routine.rows / length;
+  const int64_t start = index / abreast * width, side = index % abreast;
+  return {(side / step * length + start) * step + side % step, std::min(width, length - start)};
 }
 
 }  // namespace cupola::cpu

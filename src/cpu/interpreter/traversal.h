@@ -10,6 +10,8 @@ struct Traversal {
   int64_t row_step;
   /// The most lanes in a run.
   int64_t width;
+  /// How far the lanes go in all, `width` at a time.
+  int64_t length;
 
   [[nodiscard]] bool is_along_columns() const { return row_step == 0; }
 };
@@ -22,7 +24,7 @@ struct Strip {
   int64_t first, lanes;
 };
 
-/// The strips cover each row once, and neighbours lie close in memory.
+/// The strips cover each row once. Successive ones lie side by side if they can, else end to end.
 int64_t strip_count(const Routine& routine, Traversal traversal);
 Strip strip_at(const Routine& routine, Traversal traversal, int64_t index);
 

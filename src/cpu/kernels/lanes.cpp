@@ -82,10 +82,22 @@ template <class T>
   }
 }
 
+/// A 16-bit float gives its bits, since a loop that stores a class does not vectorise.
+template <class T>
+auto stored_form(Held<T> value) {
+  if constexpr (std::is_class_v<T>) {
+    return T(value).bits;
+  } else {
+    return value;
+  }
+}
+
 template <class T>
 [[gnu::flatten]] void store(void* to, const void* from, int64_t step, int64_t lanes) {
-  if (step == 1) return generate<T>(to, lanes, [=](int64_t i) { return at<Held<T>>(from, i); });
-  for (int64_t i = 0; i < lanes; ++i) static_cast<T*>(to)[i * step] = T(at<Held<T>>(from, i));
+  const auto element = [=](int64_t i) { return stored_form<T>(at<Held<T>>(from, i)); };
+  using Stored = decltype(element(0));
+  if (step == 1) return generate<Stored>(to, lanes, element);
+  for (int64_t i = 0; i < lanes; ++i) static_cast<Stored*>(to)[i * step] = element(i);
 }
 
 template <class T, Typing kTyping, class Function>

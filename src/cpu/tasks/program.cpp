@@ -9,7 +9,7 @@ class ProgramTask final : public Task {
  public:
   explicit ProgramTask(Routine routine)
       : routine_(std::move(routine)),
-        traversal_(routine_.rows == 0 ? Traversal{1, 1} : choose_traversal(routine_)) {}
+        traversal_(routine_.rows == 0 ? Traversal{1, 1, 1} : choose_traversal(routine_)) {}
 
   void launch(std::span<void* const> operands, Stream /*stream*/) const override {
     constexpr int64_t kOperationsInCycle = 4;
