@@ -110,6 +110,8 @@ def _capture(
         if inputs is None and kwargs is None:
             inputs, kwargs = model.example_inputs or (None, None)
         state = list(model.state_dict.values())
+    elif isinstance(model, CompiledModule):
+        raise InputError("the model is already compiled: pass the module it was made from")
     elif isinstance(model, torch.jit.ScriptModule):
         raise UnsupportedError("TorchScript is not supported: compile the module it was made from")
     elif isinstance(model, nn.Module):

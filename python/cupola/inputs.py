@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from cupola.errors import DeviceError, InputError
@@ -74,14 +75,15 @@ class Arguments:
             inputs = (inputs,)
         if not isinstance(inputs, tuple | list):
             hint = "; pass keyword arguments as kwargs=" if isinstance(inputs, Mapping) else ""
-            raise InputError(
-                f"inputs must be a tuple of the model's arguments, not {type(inputs).__name__}{hint}"
-            )
+            found = type(inputs).__name__
+            raise InputError(f"inputs must be a tuple of the model's arguments, not {found}{hint}")
         if not isinstance(kwargs, Mapping | None):
             raise InputError(f"kwargs must be a dict, not {type(kwargs).__name__}")
         leaves, structure = pytree.tree_flatten((tuple(inputs), dict(kwargs or {})))
 
         state = list(state)
+        if any(map(is_lazy, state)):
+            raise InputError("the model has lazy layers with no weights yet: call it once first")
         self.device = _device([x for x in leaves if isinstance(x, torch.Tensor)], state)
         dtype = next((x.dtype for x in state if x.is_floating_point()), torch.get_default_dtype())
         generator = torch.Generator().manual_seed(0)

@@ -60,7 +60,7 @@ class Interface:
         sources = list(self.sources.values())
 
         @functools.lru_cache(maxsize=256)
-        def solve(*extents: int) -> tuple[dict[str, int], Formula | None]:
+        def solve(*extents: int) -> tuple[dict[str, int], "Formula | None"]:
             sizes = dict(zip(self.sources, map(Source.solve, sources, extents), strict=True))
             unmet = (each for each in self.conditions if not formula.evaluate(each, sizes))
             return sizes, next(unmet, None)

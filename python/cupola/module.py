@@ -86,7 +86,7 @@ def _runner(
             torch.empty(0, dtype=getattr(torch, name), device=engine.device)
             for name in (*interface.output_dtypes, "uint8")
         )
-    return _core.Runner(engine, outputs, scratch)
+    return _core.Runner(engine, outputs, scratch).__call__  # Bound once, not on each call.
 
 
 def _refuse_absent(report: Report) -> NoReturn:

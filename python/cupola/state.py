@@ -1,11 +1,12 @@
 """Keeps tracing and trial runs from leaving a mark on the user's model or on PyTorch."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import _meta_registrations, nn
 
 
 @contextmanager
@@ -28,10 +29,25 @@ def export_settings() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with _legacy_tf32_switch():
+        with _legacy_tf32_switch(), _unguarded_pooling():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextmanager
+def _unguarded_pooling() -> Iterator[None]:
+    """PyTorch 2.11 works out a pool's size by a floor division that branches on the remainder.
+
+    Export would then hold every call to the parity of the example's height and width.
+    """
+    shape_rules = vars(_meta_registrations)
+    original = {name: shape_rules[name] for name in {"div_rtn"} & shape_rules.keys()}
+    shape_rules.update(dict.fromkeys(original, operator.floordiv))
+    try:
+        yield
+    finally:
+        shape_rules.update(original)
 
 
 @contextmanager

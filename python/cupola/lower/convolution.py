@@ -7,7 +7,7 @@ import torch
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Tensor, per_axis
+from cupola.lower.tensor import Tensor, per_axis, require_one_dtype
 
 
 @lowers(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
@@ -21,6 +21,7 @@ def conv(
     dilations: Sequence[int],
     groups: int,
 ) -> Tensor:
+    require_one_dtype(x, weight, bias)
     if not x.dtype.is_floating_point:
         raise UnsupportedError("a convolution of integers")
     if not isinstance(groups, int):

@@ -4,7 +4,7 @@ import torch
 
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Tensor, broadcast_shapes
+from cupola.lower.tensor import Tensor, broadcast_shapes, require_one_dtype
 
 
 @lowers(aten.linear.default)
@@ -29,6 +29,7 @@ def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha
 
 def _contract(a: Tensor, b: Tensor) -> Tensor:
     """Sums over the last axis of both. A vector counts as a matrix of one row."""
+    require_one_dtype(a, b)
     a, b = (x if x.rank > 1 else x.unsqueeze(0) for x in (a, b))
     if not a.dtype.is_floating_point:
         terms = a.unsqueeze(-2) * b.unsqueeze(-3)

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 
 from cupola import _core, formula, structure
-from cupola.errors import Error, UnsupportedError
+from cupola.errors import Error, InputError, UnsupportedError
 from cupola.lower.builder import Builder, Result
 from cupola.lower.origin import module_path, source_line
 from cupola.lower.registry import ANNOTATIONS, aten, find_lowering, live_nodes
@@ -105,6 +105,8 @@ class _Walk:
                 return
             if isinstance(node.target, OpOverload) and not self._is_known(node):
                 raise UnsupportedError
+        except InputError as reason:
+            raise InputError(f"{_op_name(node)} at {_place(node)} {reason}") from None
         except UnsupportedError as reason:
             name = _op_name(node)
             self._note(f"{name} ({reason})" if reason.args else name, node)
@@ -194,7 +196,7 @@ class _Walk:
             wrong |= sizes is not None
         if wrong:
             raise Error(
-                f"internal error: {_op_name(node)} at {source_line(node)} was lowered to {x.dtype} "
+                f"internal error: {_op_name(node)} at {_place(node)} was lowered to {x.dtype} "
                 f"{list(x.shape)}, where PyTorch gives {out.dtype} {out.shape}"
             )
         return x.reshape(out.shape)
@@ -228,10 +230,8 @@ class _Walk:
         return {"tensor": self._outputs.setdefault(value, len(self._outputs))}
 
     def _note(self, what: str, node: fx.Node) -> None:
-        line, module = source_line(node), module_path(node)
-        place = f"{line} in {module}" if module else line or node.name
-        if place not in self._problems[what]:
-            self._problems[what].append(place)
+        if _place(node) not in self._problems[what]:
+            self._problems[what].append(_place(node))
 
 
 def _with_defaults(op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -251,6 +251,11 @@ def _identity(tensor: torch.Tensor) -> object:
     if tensor.layout != torch.strided or type(tensor.data) is not torch.Tensor:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _place(node: fx.Node) -> str:
+    line, module = source_line(node), module_path(node)
+    return f"{line} in '{module}'" if module else line or node.name
 
 
 def _op_name(node: fx.Node) -> str:

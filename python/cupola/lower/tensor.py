@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from cupola._core import Size
+from cupola.errors import InputError
 from cupola.formula import Extent, same
 
 if TYPE_CHECKING:
@@ -199,6 +200,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     parts = [part.reshape(replaced(first.shape, axis, part.shape[axis])) for part in parts]
     return first.builder.add("concat", parts, axis=first.axis(axis)) if parts[1:] else first
+
+
+def require_one_dtype(*operands: Tensor | None) -> None:
+    """Eager insists on this for layers with weights, but export does not always check."""
+    dtypes = dict.fromkeys(str(x.dtype) for x in operands if x is not None)
+    if len(dtypes) > 1:
+        raise InputError(f"mixes {' and '.join(dtypes)}: give the model and its inputs one dtype")
 
 
 def promote(a: Operand, b: Operand) -> torch.dtype:
