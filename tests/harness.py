@@ -7,12 +7,11 @@ times eager's own, or 1e-5 if that is more. Integers, booleans, infinities and N
 import contextlib
 import copy
 
+import cupola
 import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
-
-import cupola
 
 FLOATS = [
     pytest.param(torch.float32, id="f32"),
@@ -88,10 +87,20 @@ def eager_precision(precision, device):
         with torch.autocast(device, torch.float16 if precision == "fp16" else torch.bfloat16):
             yield
         return
-    with pytest.MonkeyPatch.context() as patch:
-        for switch in (torch.backends.cuda.matmul, torch.backends.cudnn):
-            patch.setattr(switch, "allow_tf32", precision == "tf32")
+    matmul, cudnn, allow = torch.backends.cuda.matmul, torch.backends.cudnn, precision == "tf32"
+    with switched(matmul, "allow_tf32", allow), switched(cudnn, "allow_tf32", allow):
         yield
+
+
+@contextlib.contextmanager
+def switched(owner, name, value):
+    """Sets one of PyTorch's switches for a while. `monkeypatch` cannot restore them."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def relative_error(actual, truth):
