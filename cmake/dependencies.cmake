@@ -11,17 +11,18 @@ target_compile_definitions(cupola_headers INTERFACE FMT_HEADER_ONLY)
 # Finds `header` under one of the folders that follow it, within a package or a system prefix.
 function(use_header header)
   string(MAKE_C_IDENTIFIER "${header}_folder" found)
-  find_path(${found} ${header} HINTS ${python_path} PATH_SUFFIXES ${ARGN} REQUIRED NO_CACHE)
+  find_path(${found} ${header} HINTS ${python_path} PATHS /usr/local/cuda
+            PATH_SUFFIXES ${ARGN} include REQUIRED NO_CACHE)
   target_include_directories(cupola_headers SYSTEM INTERFACE "${${found}}")
 endfunction()
 
-list(APPEND CMAKE_PREFIX_PATH /usr/local/cuda)
 use_header(fmt/format.h cmeel.prefix/include)
 use_header(nlohmann/json.hpp nlohmann_json/include)
 use_header(Eigen/Core cmeel.prefix/include/eigen3 eigen3)
 use_header(dlpack.h tvm_ffi/include/dlpack torch/include/ATen)
 use_header(cuda.h nvidia/cu13/include)
 use_header(crt/host_defines.h nvidia/cu13/include)
+use_header(nv/target nvidia/cu13/include include/cccl)
 use_header(cudnn.h nvidia/cudnn/include)
 
 find_package(nanobind CONFIG REQUIRED HINTS ${python_path} PATH_SUFFIXES nanobind/cmake)

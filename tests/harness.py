@@ -7,11 +7,12 @@ times eager's own, or 1e-5 if that is more. Integers, booleans, infinities and N
 import contextlib
 import copy
 
-import cupola
 import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
+
+import cupola
 
 FLOATS = [
     pytest.param(torch.float32, id="f32"),

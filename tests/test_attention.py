@@ -46,9 +46,7 @@ def test_head_sizes(device, depth, width):
 
 def test_causal_grouped_heads_on_a_large_grid(device):
     inputs = operands(530, 500, 64, batch=3, heads=12, groups=4)
-    check(
-        partial(attend, is_causal=True, enable_gqa=True), inputs, device, torch.float16
-    )
+    check(partial(attend, is_causal=True, enable_gqa=True), inputs, device, torch.float16)
 
 
 def test_one_query_with_a_negative_scale(device):
@@ -58,9 +56,7 @@ def test_one_query_with_a_negative_scale(device):
 @pytest.mark.parametrize("skip", [0, 1], ids=["aligned", "misaligned"])
 def test_views_of_one_projection(device, skip):
     def model(packed):
-        return attend(
-            *packed[..., skip:].unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
-        )
+        return attend(*packed[..., skip:].unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4))
 
     check(model, [torch.randn(2, 50, skip + 3 * 4 * 32)], device, torch.float16)
 
@@ -100,9 +96,7 @@ def test_no_keys(device):
 def test_dynamic_lengths_and_repeatable_bits(device):
     def inputs(batch, queries, keys):
         mask = torch.rand(batch, 1, queries, keys) < 0.8
-        return place(
-            (*operands(queries, keys, 64, batch=batch), mask), device, torch.float16
-        )
+        return place((*operands(queries, keys, 64, batch=batch), mask), device, torch.float16)
 
     b, t, s = (Dim(name, min=1, max=1024) for name in "bts")
     shapes = (({0: b, 2: t}, {0: b, 2: s}, {0: b, 2: s}, {0: b, 2: t, 3: s}),)
@@ -126,9 +120,7 @@ def test_dynamic_lengths_and_repeatable_bits(device):
 )
 def test_compiles_to_one_kernel(target, precision):
     """Heads that are transposed and a mask that is broadcast are read where they lie."""
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(
-        precision, torch.float32
-    )
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
     inputs = place((*operands(100, 100, 128), torch.randn(100, 100)), "cpu", dtype)
     model = Function(lambda *args: attend(*args).transpose(1, 2).flatten(2))
     compiled = build(model, inputs, target=target, precision=precision)

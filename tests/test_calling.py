@@ -6,11 +6,12 @@ import dataclasses
 import math
 import pickle
 
-import cupola
 import pytest
 import torch
 from harness import Function, assert_matches, build, check, place
 from torch import nn
+
+import cupola
 
 Pair = collections.namedtuple("Pair", "low high")
 

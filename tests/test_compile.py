@@ -3,13 +3,14 @@
 import copy
 import inspect
 
-import cupola
 import pytest
 import torch
 import torch.nn.functional as F
-from cupola import _core
 from harness import Function, assert_matches, build, check, switched
 from torch import nn
+
+import cupola
+from cupola import _core
 
 backends = torch.backends
 

@@ -25,9 +25,7 @@ def run(function, *inputs):
 def spread_of_floats():
     """Every exponent and both signs, and the values that functions tend to get wrong."""
     spread = torch.arange(-(2**31), 2**31, 8191).int().view(torch.float32)
-    special = torch.tensor(
-        [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-45, 88.72, 88.73, -103.9]
-    )
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1e-45, 88.72, 88.73, -103.9])
     return torch.cat([spread, special])
 
 
@@ -35,9 +33,7 @@ def spread_of_floats():
 def test_elementary_function_is_within_three_ulp(function):
     x = spread_of_floats()
     if function is torch.sigmoid:
-        x = x.masked_fill(
-            x < -87, -math.inf
-        )  # As in eager, a subnormal result becomes zero.
+        x = x.masked_fill(x < -87, -math.inf)  # As in eager, a subnormal result becomes zero.
     ours, truth = run(function, x), function(x.double())
     rounded = truth.float()
     finite = rounded.isfinite()
@@ -51,9 +47,7 @@ def test_elementary_function_is_within_three_ulp(function):
 def test_16_bit_floats_convert_as_in_eager(dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype)
     inputs = (every, spread_of_floats())
-    check(
-        lambda narrow, wide: (narrow.float(), wide.to(dtype)), inputs, "cpu", exact=True
-    )
+    check(lambda narrow, wide: (narrow.float(), wide.to(dtype)), inputs, "cpu", exact=True)
 
 
 @pytest.mark.parametrize("dtype", SIGNED, ids=str)
@@ -116,9 +110,7 @@ def test_long_sum_is_correctly_rounded(shape, axis):
 def test_symbolic_size_may_be_zero():
     """Built as IR, since export rules out a size of 0."""
     graph = _core.Graph()
-    x = graph.add(
-        "input", [], {"index": 0}, "f32", [_core.Size.symbol("rows", 0, 9), 6]
-    )
+    x = graph.add("input", [], {"index": 0}, "f32", [_core.Size.symbol("rows", 0, 9), 6])
     transposed = graph.add("permute", [x], {"order": [1, 0]})
     graph.outputs = [
         graph.add("neg", [x]),
@@ -139,9 +131,7 @@ def test_symbolic_size_may_be_zero():
         level=0,
         progress=lambda *_: None,
     )
-    runner = _core.Runner(
-        engine, [torch.empty(0)] * 5, torch.empty(0, dtype=torch.uint8)
-    )
+    runner = _core.Runner(engine, [torch.empty(0)] * 5, torch.empty(0, dtype=torch.uint8))
     for rows in (9, 0, 1):
         x = torch.randn(rows, 6)
         expected = -x, x.sum(0, keepdim=True), x.softmax(0), x @ x.T, x.T @ x
@@ -202,9 +192,7 @@ def test_convolution(convolution, dtype):
 def test_attention(queries, keys, masking, dtype):
     def attend(q, k, v, mask=None):
         causal = masking == "causal"
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal, enable_gqa=True
-        )
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
 
     shapes = (2, 4, queries, 24), (2, 2, keys, 24), (2, 2, keys, 10)
     keeps = torch.rand(2, 1, queries, keys) < 0.7
@@ -220,9 +208,7 @@ def test_every_call_gives_the_same_bits():
     assert all(torch.equal(compiled(x), first) for _ in range(5))
 
 
-@pytest.mark.skipif(
-    "CUPOLA_CPU_BASELINE" in os.environ, reason="is already on the baseline"
-)
+@pytest.mark.skipif("CUPOLA_CPU_BASELINE" in os.environ, reason="is already on the baseline")
 def test_baseline_instruction_set():
     chosen = "elementary or convert or wrap or saturates or long_sum or float32"
     command = [
@@ -237,7 +223,5 @@ def test_baseline_instruction_set():
         chosen,
     ]
     environment = os.environ | {"CUPOLA_CPU_BASELINE": "1"}
-    result = subprocess.run(
-        command, env=environment, capture_output=True, text=True, check=False
-    )
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout

@@ -1,12 +1,13 @@
 """Engines that take a range of shapes."""
 
-import cupola
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import Function, assert_matches, build
 from torch import nn
 from torch.export import Dim
+
+import cupola
 
 
 def ranged(low, usual, high):

@@ -17,7 +17,7 @@ torchvision = pytest.importorskip("torchvision")
 
 
 def image():
-    return images(2, torch.device("cpu"), 32, 32)
+    return images(2, torch.device("cpu"), 64, 64)
 
 
 def resnet():
@@ -81,7 +81,7 @@ def encoder():
 
 
 def vit():
-    model = torchvision.models.VisionTransformer(32, 8, 2, 2, 64, 128, num_classes=40)
+    model = torchvision.models.VisionTransformer(64, 16, 2, 2, 64, 128, num_classes=40)
     return scale_weights(model, transformer_gain), image
 
 

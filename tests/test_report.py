@@ -4,12 +4,13 @@ import io
 import math
 import re
 
-import cupola
 import pytest
 import torch
-from cupola.progress import progress_bar
 from harness import Function, build
 from torch import nn
+
+import cupola
+from cupola.progress import progress_bar
 
 
 class Model(nn.Module):

@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 
-import cupola
 import pytest
 import torch
 from harness import Function, assert_matches, build
 from torch import nn
+
+import cupola
 
 
 def convnet(device):

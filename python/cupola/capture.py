@@ -155,7 +155,7 @@ def _explain(error: Exception, model: nn.Module, arguments: Arguments) -> Except
                 torch.Tensor, torch.clone, (arguments.args, arguments.kwargs)
             )
             torch.func.functional_call(model, buffers, args, kwargs)
-    except Exception as eager_error:  # noqa: BLE001 (a model may raise anything)
+    except Exception as eager_error:
         return InputError(f"the model itself fails on these inputs: {_brief(eager_error)}")
     if any(word in str(error) for word in ("dynamic_shapes", "Constraints violated", "Dim.")):
         return InputError(f"the dynamic shapes do not fit the model: {error}")

@@ -2,6 +2,8 @@
 
 // Symbolic integers. One type serves shapes, indices, grids and buffer sizes.
 
+#include <fmt/format.h>
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -114,3 +116,12 @@ void to_json(Json& json, Expr a);
 void from_json(const Json& json, Expr& a);
 
 }  // namespace cupola
+
+/// Without this, fmt would put the sizes of a shape in quotes, as it does any text in a list.
+template <>
+struct fmt::formatter<cupola::Expr> {
+  static constexpr auto parse(format_parse_context& context) { return context.begin(); }
+  static auto format(cupola::Expr a, format_context& context) {
+    return fmt::format_to(context.out(), "{}", format_as(a));
+  }
+};

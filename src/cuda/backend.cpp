@@ -20,10 +20,7 @@ Step generic_step(const Graph& graph, const Problem& problem, Sources& sources) 
 
 const Backend& backend() {
   static const std::array tactics{
-      kGenerated,
-      kAttention,
-      kCublasLt,
-      kCudnn,
+      kGenerated, kProduct, kAttention, kCublasLt, kCudnn,
   };
   static const Backend backend{tactics, generic_step, compile_kernel, true};
   return backend;

@@ -66,6 +66,16 @@ Shape view_source(const Graph& graph, const Node& view, const Shape& coordinates
   const Shape& from = graph[view.operands[0]].type.shape;
   if (view.op == Op::reshape) return unflatten(flatten(coordinates, view.type.shape), from);
   Shape source(from.size());
+  if (view.op == Op::unfold) {
+    const size_t spatial = from.size() - 2;
+    source.front() = coordinates.front();
+    source.back() = coordinates.back();
+    for (size_t i = 0; i < spatial; ++i) {
+      source[1 + i] = coordinates[1 + i] * view.sizes("strides")[i] +
+                      coordinates[1 + spatial + i] * view.sizes("dilations")[i];
+    }
+    return source;
+  }
   for (size_t axis = 0; axis < from.size(); ++axis) {
     const Expr at = coordinates[axis];
     switch (view.op) {

@@ -91,6 +91,11 @@ class Inference {
       expect(difference.range().contains(0), "as many elements");
       return declared();
     }
+    if (node_.op == Op::unfold) {
+      expect_one_an_axis({"dilations", "strides"}, in(0).rank() - 2);
+      expect(declared().size() == 2 * from.size() - 2, "a position and a window for each axis");
+      return declared();
+    }
     expect(declared().size() == from.size(), "the same rank");
     if (node_.op == Op::slice) expect_one_an_axis({"starts", "steps"}, in(0).rank());
     if (node_.op == Op::pad) expect_one_an_axis({"low"}, in(0).rank());

@@ -74,6 +74,7 @@ enum class Typing : uint8_t {
   X(broadcast,    view,       1, custom,    "") \
   X(slice,        view,       1, custom,    "starts steps") \
   X(pad,          view,       1, custom,    "low") \
+  X(unfold,       view,       1, custom,    "dilations strides") \
   X(concat,       movement,  -1, custom,    "axis") \
   X(gather,       movement,  -1, custom,    "") \
   X(reduce,       reduction,  1, custom,    "axes combine") \

@@ -52,24 +52,30 @@ Graph fold_scales(const Graph& graph, const PassContext& /*context*/) {
       }
       return (affines[b.current()] = {b.clone(node, node.operands)}).layer;
     }
-    if (node.op != Op::add && node.op != Op::mul) return std::nullopt;
+    if (node.op != Op::add && node.op != Op::mul && node.op != Op::cast) return std::nullopt;
 
-    const int side = affines.contains(old[0]) ? 0 : 1;
+    const size_t side = affines.contains(old[0]) ? 0 : old.size() - 1;
     if (!affines.contains(old[side]) || users[old[side]].size() > 1) return std::nullopt;
-    // A literal costs nothing where it is, and folded it could push small weights out of range.
-    const Value source = look_through_views(graph, old[1 - side]);
-    if (!constants[source] || graph[source].op == Op::literal ||
-        !varies_by_channel_only(graph, old[1 - side])) {
-      return std::nullopt;
-    }
-
-    const Value given = channel_vector(b, node.operands[1 - side]);
-    const Value vector = b.cast(given, compute_type(node.type.dtype));
     Affine affine = affines.at(old[side]);
-    if (node.op == Op::mul) affine.scale = combine(b, Op::mul, affine.scale, vector);
-    if (node.op == Op::add || affine.shift)
-      affine.shift = combine(b, node.op, affine.shift, vector);
-    return build(b, affines[b.current()] = affine);
+    // A 16-bit norm does its arithmetic in float32, and folds once it is cast back.
+    const DType dtype = b.dtype(affine.layer);
+    if (node.type.dtype != dtype && node.type.dtype != compute_type(dtype)) return std::nullopt;
+    if (node.op != Op::cast) {
+      // A literal costs nothing where it is, and folded it could push small weights out of range.
+      const Value source = look_through_views(graph, old[1 - side]);
+      if (!constants[source] || graph[source].op == Op::literal ||
+          !varies_by_channel_only(graph, old[1 - side])) {
+        return std::nullopt;
+      }
+
+      const Value given = channel_vector(b, node.operands[1 - side]);
+      const Value vector = b.cast(given, compute_type(node.type.dtype));
+      if (node.op == Op::mul) affine.scale = combine(b, Op::mul, affine.scale, vector);
+      if (node.op == Op::add || affine.shift)
+        affine.shift = combine(b, node.op, affine.shift, vector);
+    }
+    affines[b.current()] = affine;
+    return node.type.dtype == dtype ? std::optional(build(b, affine)) : std::nullopt;
   });
 }
 

@@ -79,10 +79,9 @@ def batch_norm(
         return _channel_affine(normal, weight, bias)
     if training:
         raise UnsupportedError("batch norm in training mode: call model.eval() first")
-    scale = _affine((variance.widen() + epsilon).unary("rsqrt"), weight).to(x.dtype)
-    # From the rounded scale, whose error then multiplies `x - mean` and so averages out.
+    scale = _affine((variance.widen() + epsilon).unary("rsqrt"), weight)
     shift = _affine(-mean.widen(), scale, bias)
-    return _channel_affine(x, scale, shift)
+    return _channel_affine(x.widen(), scale, shift).to(x.dtype)
 
 
 # The forms that decomposition leaves. Their other results serve only the backward pass.

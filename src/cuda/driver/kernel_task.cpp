@@ -42,6 +42,9 @@ std::shared_ptr<const KernelTask::Module> KernelTask::load(Gpu& gpu, const std::
   CUPOLA_CU(cuModuleGetFunction, &module->function, module->module, "kernel");
   CUPOLA_CU(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             static_cast<int>(shared_bytes));
+  // Kernels can share a multiprocessor, and so overlap, only if they split its cache alike.
+  CUPOLA_CU(cuFuncSetAttribute, module->function,
+            CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
   loaded[key] = module;
   return module;
 }

@@ -171,15 +171,24 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
   fail("a reduction is more than one statement");
 }
 
+bool Printer::loads_run(int instruction) const {
+  const Instruction& x = program_.code[instruction];
+  return x.kind == Kind::load && !by_lane_(x.guards) && run_start(x.position);
+}
+
+std::string Printer::locate_run(int instruction) {
+  const Instruction& x = program_.code[instruction];
+  Names temporaries;
+  const std::string start = index(x.position - program_.lane, &temporaries);
+  return fmt::format("in{} + ({}), {}", x.buffer, start, condition(x.guards, temporaries));
+}
+
 void Printer::assign(int instruction) {
   const Instruction& x = program_.code[instruction];
   Names temporaries;
-  if (const auto start =
-          x.kind == Kind::load && !by_lane_(x.guards) ? run_start(x.position) : std::nullopt) {
+  if (loads_run(instruction)) {
     out_.block("", [&] {
-      const std::string holds = condition(x.guards, temporaries);
-      out_.line("load_widened({}, in{} + ({}), {});", variable(instruction), x.buffer,
-                index(*start, &temporaries), holds);
+      out_.line("load_widened({}, {});", variable(instruction), locate_run(instruction));
     });
   } else if (x.kind == Kind::apply || x.kind == Kind::literal) {
     const std::string loop =
@@ -198,9 +207,9 @@ void Printer::store(int output) {
   Names temporaries;
   if (const auto start = run_start(position)) {
     out_.block("", [&, stored = stored] {
-      out_.line("{} run[{}];", compute_type(dtype), width_);
-      for_lanes(true, [&] { out_.line("run[lane] = {};", value(stored)); });
-      out_.line("store_run(out{} + ({}), run);", output, index(*start, &temporaries));
+      out_.line("{} stored[{}];", compute_type(dtype), width_);
+      for_lanes(true, [&] { out_.line("stored[lane] = {};", value(stored)); });
+      out_.line("store_run(out{} + ({}), stored);", output, index(*start, &temporaries));
     });
     return;
   }

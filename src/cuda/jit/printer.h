@@ -33,6 +33,11 @@ class Printer {
   void assign(int instruction);
   void store(int output);
 
+  /// Whether an instruction loads adjacent, aligned elements, which are all inside or all outside.
+  [[nodiscard]] bool loads_run(int instruction) const;
+  /// The address of such a run and whether it is inside, as two arguments.
+  std::string locate_run(int instruction);
+
   /// Runs `body` in a loop over `lane` if `needed`.
   void for_lanes(bool needed, const std::function<void()>& body);
 

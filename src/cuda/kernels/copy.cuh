@@ -20,16 +20,25 @@ CUPOLA_DEVICE SharedAddress shared_address(const void* pointer) {
 template <class Layout, int kBytes>
 CUPOLA_DEVICE Layout& dynamic_shared() {
   static_assert(sizeof(Layout) == kBytes, "host and device disagree on the size of shared memory");
-  extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
+  extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
   return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
 }
 
 /// Starts copying one aligned chunk. Unless `is_inside`, it writes zeros and reads nothing, so
-/// `from` may then point anywhere.
+/// `from` may then point anywhere. What is kReadOnce leaves the cache before anything else.
+template <bool kReadOnce = false>
 CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(is_inside ? kChunkBytes : 0)
-               : "memory");
+  const int bytes = is_inside ? kChunkBytes : 0;
+  if constexpr (kReadOnce) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(from), "r"(bytes), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 
 /// Has a copy's addresses worked out by this point. The assembler would sink that arithmetic below

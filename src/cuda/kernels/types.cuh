@@ -28,6 +28,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool First, class A, class B>
+struct Chooser {
+  using Type = A;
+};
+template <class A, class B>
+struct Chooser<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Choose = typename Chooser<First, A, B>::Type;
+
 template <class T>
 constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 template <class T>

@@ -13,7 +13,7 @@ namespace cupola::cuda {
 namespace {
 
 /// The multiply-adds in a microsecond of one multiprocessor that loads both factors of each.
-constexpr double kProductsPerMicrosecond = 25e3;
+constexpr double kProductsPerMicrosecond = 16e3;
 
 /// Neighbouring threads take neighbouring channels, so a depthwise filter is stored that way.
 void pack_depthwise_filter(const Region& region, Emitter& emitter) {

@@ -27,6 +27,14 @@ Step estimate_generic(const Graph& graph, const Problem& problem, Sources& /*sou
   return step;
 }
 
+/// However small a product is, the libraries' large tiles walk its whole depth.
+double latency(const Problem& problem) {
+  const Graph& graph = problem.region.graph;
+  const Node& anchor = graph[problem.region.anchors()[0]];
+  const Expr depth = flop_count(graph, anchor) / (anchor.type.elements() * 2);
+  return 1.5 + 0.0017 * static_cast<double>(depth.evaluate(problem.usual));
+}
+
 struct Rehearsal {
   Json call;
   double microseconds = 0;
@@ -50,7 +58,8 @@ Rehearsal rehearse(const Problem& problem, const Tactic& tactic, const LibraryAd
     }
   }
   const bool is_aligned = advisor.is_aligned(rehearsal.call, problem.usual);
-  rehearsal.microseconds += roofline(problem) * (is_aligned ? kAlignedFactor : kMisalignedFactor);
+  rehearsal.microseconds += std::max(
+      roofline(problem) * (is_aligned ? kAlignedFactor : kMisalignedFactor), latency(problem));
   return rehearsal;
 }
 
