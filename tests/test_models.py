@@ -137,3 +137,22 @@ def test_tuned_and_verified(family, device):
     compiled = check(model, draw(), device, dtype, optimization_level=3, verify=True)
     assert compiled.report.comparison.error < 0.01
     assert not compiled.report.notices
+
+
+@torch.no_grad()
+def test_a_repvgg_block_as_trained_is_one_convolution(device):
+    model, draw = repvgg()
+    compiled = check(model, draw(), device, precision="fp32")
+    assert sum(kernel.ops.count("convolution") for kernel in compiled.report.kernels) == 3
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (3,), (2, 3)], ids=str)
+def test_attention_written_by_hand_is_fused(batch, device):
+    def attend(q, k, v):
+        return (q @ k.mT * 0.3).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+    inputs = [torch.randn(*batch, *sizes) for sizes in [(9, 16), (12, 16), (12, 24)]]
+    compiled = check(attend, inputs, device, torch.float16)
+    assert [
+        op for k in compiled.report.kernels for op in k.ops if op in ("attention", "matmul")
+    ] == ["attention"]

@@ -203,6 +203,70 @@ def test_projections_with_epilogues_stay_apart():
     leaves_alone("merge_sibling_matmuls", gated)
 
 
+PARALLEL = """
+    %x: f32[1, 6, 6, 4] = input(index=0)
+    %w1: f32[8, 1, 1, 4] = weight(name="point")
+    %point: f32[1, 6, 6, 8] = convolution(%x, %w1, padding=[0, 0], {rest})
+    %w3: f32[8, 3, 3, 4] = weight(name="wide")
+    %wide: f32[1, 6, 6, 8] = convolution(%x, %w3, padding=[1, 1], {rest})
+    %y: f32[1, 6, 6, 8] = add(%point, %wide)
+    return %y
+""".format(rest="dilations=[1, 1], groups=1, strides=[1, 1], tf32=0")
+
+
+def test_a_pointwise_branch_becomes_the_centre_of_a_wider_filter():
+    attributes = "dilations=[1, 1], groups=1, padding=[1, 1], strides=[1, 1], tf32=0"
+    after = f"""
+        %0: f32[1, 6, 6, 4] = input(index=0)
+        %1: f32[8, 1, 1, 4] = weight(name="point")
+        %2: f32[8, 3, 3, 4] = weight(name="wide")
+        %3: f32[8, 3, 3, 4] = pad(%1, low=[0, 1, 1, 0])
+        %4: f32[8, 3, 3, 4] = add(%2, %3)
+        %5: f32[1, 6, 6, 8] = convolution(%0, %4, {attributes})
+        return %5
+    """
+    rewrites("merge_parallel_convolutions", PARALLEL, after)
+    leaves_alone("merge_parallel_convolutions", PARALLEL.replace("return %y", "return %y, %wide"))
+
+
+BY_HAND = """
+    %q: f32[2, 5, 8] = input(index=0)
+    %k: f32[2, 5, 8] = input(index=1)
+    %v: f32[2, 8, 5] = input(index=2)
+    %scores: f32[2, 5, 5] = matmul(%q, %k, tf32=0)
+    %four: f32[2, 5, 5] = literal(value=4.0)
+    %scaled: f32[2, 5, 5] = div(%scores, %four)
+    %p: f32[2, 5, 5] = softmax(%scaled, axes=[2])
+    %y: f32[2, 5, 8] = matmul(%p, %v, tf32=0)
+    return %y
+"""
+
+
+def test_attention_written_by_hand_becomes_one_op():
+    after = """
+        %0: f32[2, 5, 8] = input(index=0)
+        %1: f32[2, 5, 8] = input(index=1)
+        %2: f32[2, 8, 5] = input(index=2)
+        %3: f32[1, 2, 5, 8] = reshape(%0)
+        %4: f32[1, 5, 2, 8] = permute(%3, order=[0, 2, 1, 3])
+        %5: f32[1, 2, 5, 8] = reshape(%1)
+        %6: f32[1, 5, 2, 8] = permute(%5, order=[0, 2, 1, 3])
+        %7: f32[2, 5, 8] = permute(%2, order=[0, 2, 1])
+        %8: f32[1, 2, 5, 8] = reshape(%7)
+        %9: f32[1, 5, 2, 8] = permute(%8, order=[0, 2, 1, 3])
+        %10: f32[1, 5, 2, 8] = attention(%4, %6, %9, causal=0, scale=0.25, tf32=0)
+        %11: f32[1, 2, 5, 8] = permute(%10, order=[0, 2, 1, 3])
+        %12: f32[2, 5, 8] = reshape(%11)
+        return %12
+    """
+    rewrites("recognize_attention", BY_HAND, after)
+
+
+def test_a_softmax_over_queries_or_one_that_is_returned_is_no_attention():
+    leaves_alone("recognize_attention", BY_HAND.replace("axes=[2]", "axes=[1]"))
+    leaves_alone("recognize_attention", BY_HAND.replace("return %y", "return %y, %p"))
+
+
 MASKED = """
     %x: f32[1, 3, 1, 8] = input(index=0)
     %mask: bool[1, 1, 3, 3] = weight(name="mask")

@@ -1,4 +1,4 @@
-"""Tuning on a GPU. Its dump shows each candidate, so these test every tactic and not only winners."""
+"""Tuning on a GPU. Its dump shows each candidate, so these test all tactics, not only winners."""
 
 import json
 

@@ -7,15 +7,13 @@
 
 #include "base/check.h"
 #include "engine/engine.h"
+#include "results.h"
 #include "runtime/context.h"
-#include "tensor.h"
 
 namespace cupola::python {
 namespace {
 
 using namespace nb::literals;
-
-nb::tuple to_tuple(const Ints& sizes) { return nb::tuple(nb::cast(sizes)); }
 
 /// Memory from PyTorch's allocator, for the current stream.
 Memory allocate_with(const nb::object& new_bytes, int64_t bytes) {
@@ -34,15 +32,10 @@ class Runner {
       : engine_(engine),
         device_(view_of(scratch).device),
         new_bytes_(scratch.attr("new_empty")),
-        is_neg_(nb::module_::import_("torch").attr("Tensor").attr("is_neg")) {
-    require(engine.executable() && engine.executable()->device().name() == name_of(device_) &&
-                outputs.size() == engine.plan().outputs.size(),
+        is_neg_(nb::module_::import_("torch").attr("Tensor").attr("is_neg")),
+        results_(engine.plan().outputs, outputs, device_) {
+    require(engine.executable() && engine.executable()->device().name() == name_of(device_),
             "the runner does not fit its engine");
-    for (const Type& type : engine.plan().outputs) {
-      const bool is_static = std::ranges::all_of(type.shape, &Expr::is_constant);
-      outputs_.push_back({outputs[outputs_.size()].attr("new_empty"),
-                          is_static ? nb::object(to_tuple(evaluate(type.shape))) : nb::object()});
-    }
   }
 
   Runner(const Runner&) = delete;
@@ -54,7 +47,7 @@ class Runner {
     std::vector<void*> addresses;
     std::vector<nb::object> copies;
     arguments.reserve(given.size());
-    addresses.reserve(given.size() + outputs_.size());
+    addresses.reserve(given.size() + engine_.plan().outputs.size());
     for (nb::handle tensor : given) {
       const auto [dtype, view] = inspect(tensor, arguments.size());
       arguments.push_back({dtype, shape_of(view)});
@@ -66,14 +59,7 @@ class Runner {
         addresses[i] = data_of(view_of(copies.emplace_back(dense_copy(given[i]))));
     }
 
-    auto results = nb::steal<nb::tuple>(PyTuple_New(std::ssize(outputs_)));
-    for (size_t i = 0; i < outputs_.size(); ++i) {
-      const auto& [new_empty, shape] = outputs_[i];
-      nb::object tensor = new_empty(
-          shape.is_valid() ? shape : to_tuple(evaluate(engine_.plan().outputs[i].shape, sizes)));
-      addresses.push_back(data_of(view_of(tensor)));
-      PyTuple_SET_ITEM(results.ptr(), i, tensor.release().ptr());
-    }
+    nb::tuple results = results_.allocate(sizes, addresses);
 
     Slot& slot = slot_for(current_stream(device_));
     {
@@ -85,10 +71,6 @@ class Runner {
   }
 
  private:
-  struct Output {
-    nb::object new_empty, static_shape;
-  };
-
   struct Slot {
     Slot(const Runner& runner, Stream stream)
         : context(runner.engine_.executable(), stream,
@@ -154,9 +136,7 @@ class Runner {
   const Engine& engine_;
   DLDevice device_;
   nb::object new_bytes_, is_neg_;
-  /// Results are made by PyTorch, not adopted through DLPack: its allocator ignores
-  /// record_stream() on memory that it does not know as its own.
-  std::vector<Output> outputs_;
+  Results results_;
   std::unordered_map<Stream, Slot> slots_;
 };
 

@@ -94,7 +94,7 @@ def compile(
     """
 
 def load(path: os.PathLike[str] | str, device: str | None) -> tuple[Engine, str]:
-    """The engine and its `front`. With no device it goes to the CPU or to cuda:0, as it was built."""
+    """The engine and its `front`. With no device it goes to the CPU or cuda:0, as it was built."""
 
 def kernels_compiled() -> int:
     """How many kernels this process has asked NVRTC or the kernel cache for."""

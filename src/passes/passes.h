@@ -37,6 +37,14 @@ Graph fold_scales(const Graph& graph, const PassContext& context);
 /// and value projections do.
 Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
 
+/// Makes one convolution of the sum of two on one input, where one's window holds the other's, as
+/// in a RepVGG block.
+Graph merge_parallel_convolutions(const Graph& graph, const PassContext& context);
+
+/// Makes attention of matmul, scaling, softmax and matmul, so that the scores are never stored.
+/// A mask stops it: on a row with no key, softmax gives NaN where attention gives zeros.
+Graph recognize_attention(const Graph& graph, const PassContext& context);
+
 /// Removes a constant attention mask that keeps everything.
 Graph drop_idle_masks(const Graph& graph, const PassContext& context);
 

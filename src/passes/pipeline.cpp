@@ -16,13 +16,19 @@ struct Pass {
 #define CUPOLA_PASS(name) \
   Pass { #name, name }
 constexpr std::array kPipeline{
-    CUPOLA_PASS(simplify),           CUPOLA_PASS(merge_equal_values),
-    CUPOLA_PASS(drop_idle_masks),    CUPOLA_PASS(sink_views),
+    CUPOLA_PASS(simplify),
+    CUPOLA_PASS(merge_equal_values),
+    CUPOLA_PASS(recognize_attention),
+    CUPOLA_PASS(drop_idle_masks),
+    CUPOLA_PASS(sink_views),
     CUPOLA_PASS(simplify),
     CUPOLA_PASS(merge_equal_values),  // Siblings are found by their common operand.
-    CUPOLA_PASS(fold_scales),        CUPOLA_PASS(merge_sibling_matmuls),
+    CUPOLA_PASS(fold_scales),
+    CUPOLA_PASS(merge_parallel_convolutions),
+    CUPOLA_PASS(merge_sibling_matmuls),
     CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.
-    CUPOLA_PASS(simplify),           CUPOLA_PASS(merge_equal_values),
+    CUPOLA_PASS(simplify),
+    CUPOLA_PASS(merge_equal_values),
 };
 #undef CUPOLA_PASS
 

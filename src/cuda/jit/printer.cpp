@@ -161,6 +161,8 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
       return x.guards.empty() ? load : fmt::format("{} ? {} : 0", holds, load);
     }
     case Kind::apply:
+      if (x.op == Op::gelu && is_half(x.dtype))
+        return fmt::format("approximate_gelu({})", operands[0]);
       return fmt::format("op::{}{}({})", x.op, x.op == Op::cast ? fmt::format("<{}>", x.dtype) : "",
                          fmt::join(operands, ", "));
     case Kind::bind:

@@ -25,20 +25,25 @@ CUPOLA_DEVICE Layout& dynamic_shared() {
 }
 
 /// Starts copying one aligned chunk. Unless `is_inside`, it writes zeros and reads nothing, so
-/// `from` may then point anywhere. What is kReadOnce leaves the cache before anything else.
-template <bool kReadOnce = false>
+/// `from` may then point anywhere.
 CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside = true) {
-  const int bytes = is_inside ? kChunkBytes : 0;
-  if constexpr (kReadOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                 "l"(from), "r"(bytes), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(is_inside ? kChunkBytes : 0)
+               : "memory");
+}
+
+/// The same, to `to ^ swizzle`, for data that should leave the L2 cache before anything else.
+///
+/// `swizzle` must differ between a warp's lanes, and the xor must stay in here. If the address is a
+/// sum with a uniform term, the assembler of CUDA 13.0 emits an illegal instruction for this copy.
+CUPOLA_DEVICE void copy_async_once(SharedAddress to, u32 swizzle, const void* from,
+                                   bool is_inside) {
+  asm volatile(
+      "{.reg .b32 to; .reg .b64 policy; xor.b32 to, %0, %1;"
+      " createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.cg.shared.global.L2::cache_hint [to], [%2], 16, %3, policy;}" ::"r"(to),
+      "r"(swizzle), "l"(from), "r"(is_inside ? kChunkBytes : 0)
+      : "memory");
 }
 
 /// Has a copy's addresses worked out by this point. The assembler would sink that arithmetic below

@@ -97,6 +97,7 @@ class Block {
     for (int step = 0; step < kPrefetched && step < steps; ++step)
       rights.fill(ring.right[step], step);
     Math math;
+    lefts.prepare();
     if constexpr (kSplit > 1) wait_for_cluster();
     wait_for_previous_kernel();
     let_next_kernel_start();

@@ -3,6 +3,7 @@
 // One step of a product's factor in shared memory, and how a block fills it.
 
 #include "mma.cuh"
+#include "scalar.cuh"
 
 namespace product {
 
@@ -50,21 +51,42 @@ class Filler {
         chunk_(first_chunk + column()),
         chunks_(chunks) {}
 
+  /// Works out the first step's addresses, which need not wait for the previous kernel.
+  CUPOLA_DEVICE void prepare() const {
+    if constexpr (Factor::kInMemory) {
+#pragma unroll
+      for (int i = 0; i < kRows; i += kRowsAtOnce) {
+        const Located found = factor_.locate(batch_, row_ + i, chunk_);
+        prepare_copy(found.is_inside + place_in_stage(slot(), column()), found.address);
+      }
+    }
+  }
+
   CUPOLA_DEVICE void fill(Stage<kRows>& stage, Index step) const {
     const Index chunk = chunk_ + step * kStepChunks;
+    const bool is_in_depth = Config::kWholeSteps || chunk < chunks_;
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
       if (i + kRowsAtOnce > kRows && i + slot() >= kRows) break;
-      const u32 place = place_in_stage(slot(), column()) + i * kStepChunks * kChunkBytes;
-      const bool exists = (Config::kWholeSteps || chunk < chunks_) && row_ + i < rows_;
+      auto* const row = stage.at[i + slot()];
+      const int swizzle = slot() % 8;
       if constexpr (Factor::kInMemory) {
         const Located found = factor_.locate(batch_, row_ + i, chunk);
-        copy_async<Factor::kReadOnce>(shared_address(&stage) + place, found.address,
-                                      exists & found.is_inside);
+        const bool is_inside = is_in_depth & (row_ + i < rows_) & found.is_inside;
+        if constexpr (Factor::kReadOnce) {
+          copy_async_once(shared_address(row + column()), swizzle * kChunkBytes, found.address,
+                          is_inside);
+        } else {
+          copy_async(shared_address(row + (column() ^ swizzle)), found.address, is_inside);
+        }
       } else {
-        f32 values[kChunkElements<T>] = {};
-        if (exists) factor_.compute(batch_, row_ + i, chunk, values);
-        store_run(reinterpret_cast<T*>(reinterpret_cast<u8*>(&stage) + place), values);
+        // With no branch, the loads of several chunks go out together. Spare rows are never stored.
+        f32 values[kChunkElements<T>];
+        factor_.compute(batch_, op::min<Index>(row_ + i, rows_ - 1), is_in_depth ? chunk : 0,
+                        values);
+#pragma unroll
+        for (f32& value : values) value = is_in_depth ? value : 0;
+        store_run(reinterpret_cast<T*>(row + (column() ^ swizzle)), values);
       }
     }
   }

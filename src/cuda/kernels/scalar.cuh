@@ -2,7 +2,7 @@
 
 // What printed programs are made of: the IR's scalar ops, index arithmetic and loads.
 
-#include "types.cuh"
+#include "approximate.cuh"
 
 #define CUPOLA_UNROLL _Pragma("unroll")
 
