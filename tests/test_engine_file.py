@@ -98,7 +98,7 @@ def test_engines_of_earlier_releases_still_run(path, device):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*planned again")
         compiled = cupola.load(path, device)
-    sample = load_file(path.with_suffix(".safetensors"), device)
+    sample = load_file(ENGINES / (path.stem.partition("_")[0] + ".safetensors"), device)
     result = compiled(sample["image"], ids=sample["ids"])
     torch.testing.assert_close(result["scores"], sample["scores"], rtol=5e-3, atol=5e-3)
 

@@ -15,7 +15,7 @@ struct Candidate {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, tactic, config, microseconds, is_measured)
 
 inline Problem problem_of(const Region& region, const PlanOptions& options) {
-  return {region, options.target, options.usual, options.device};
+  return {region, options.target, options.usual, options.level > 0 ? options.device : nullptr};
 }
 
 /// What the tactics that take `span` regions at once propose, in the back end's order.

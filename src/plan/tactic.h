@@ -16,7 +16,7 @@ struct Problem {
   const Region& region;
   const Target& target;
   const Bindings& usual;  ///< The sizes to tune for. A config must be right at all the others too.
-  Device* device;         ///< Null when the target is not in this machine.
+  Device* device;         ///< Null unless the candidates will be run and checked on it.
 };
 
 struct Proposal {

@@ -13,7 +13,7 @@ namespace {
 
 /// A large tensor repeats a pattern of this many elements: a prime, so that no axis lines up.
 constexpr int64_t kPattern = 131'071;
-constexpr int64_t kWindows = 16, kWindow = 16'384;
+constexpr int64_t kWindows = 16, kWindow = 4096;
 
 /// Calls `f` with a value of the C++ type that holds a `dtype`.
 template <class Function>

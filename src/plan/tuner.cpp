@@ -18,9 +18,12 @@ namespace {
 
 /// How many of each tactic's proposals a level times. They are taken in the cost model's order,
 /// so each level's candidates include the lower level's.
-constexpr std::array<int, 6> kTimedByLevel{0, 2, 6, 16, 32, 64};
+constexpr std::array<int, 6> kTimedByLevel{0, 2, 6, 12, 32, 64};
 /// The cost model is rough, but not by this factor.
 constexpr double kHopeless = 6;
+/// A tactic's other entrants are skipped if its first few are all this much slower than the best.
+constexpr double kOutclassed = 1.7;
+constexpr int kChances = 4;
 constexpr size_t kKept = 6;
 
 struct Entrant {
@@ -77,6 +80,16 @@ std::optional<size_t> first_float_activation(const Region& region) {
   return std::nullopt;
 }
 
+bool is_outclassed(const std::string& tactic, const std::vector<Candidate>& finishers) {
+  int tried = 0;
+  for (const Candidate& finisher : finishers) {
+    if (finisher.tactic != tactic) continue;
+    if (finisher.microseconds < kOutclassed * finishers[0].microseconds) return false;
+    ++tried;
+  }
+  return tried >= kChances;
+}
+
 /// Times the entrants, and drops those that fail or whose numbers are wrong.
 std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compiler& compiler) {
   const Region& region = heat.contest->region;
@@ -96,6 +109,7 @@ std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compile
   std::vector<Candidate> finishers;  // The incumbent first.
   Json log = Json::array();
   for (const auto& [proposed, fragment] : heat.entrants) {
+    if (is_outclassed(proposed.tactic, finishers)) continue;
     Json& entry = log.emplace_back(Json{{"tactic", proposed.tactic},
                                         {"config", proposed.config},
                                         {"estimate", proposed.microseconds}});

@@ -7,6 +7,7 @@
 #include "cuda/driver/cudnn.h"
 #include "cuda/driver/graph.h"
 #include "cuda/driver/kernel_task.h"
+#include "cuda/driver/memsets.h"
 
 namespace cupola::cuda {
 namespace {
@@ -102,9 +103,10 @@ void Gpu::copy(void* to, const void* from, int64_t bytes) {
 std::shared_ptr<const Task> Gpu::prepare(const Step& step, std::string_view binary,
                                          const Bindings& sizes) {
   if (step.kind == "cuda.kernel") return std::make_shared<KernelTask>(*this, step, binary, sizes);
-  if (step.kind == "cuda.cublaslt") return prepare_cublaslt(*this, step, sizes);
-  if (step.kind == "cuda.cudnn") return prepare_cudnn(*this, step, sizes);
-  fail<EngineFileError>("this engine has a step of kind {:?}. Upgrade Cupola.", step.kind);
+  require<EngineFileError>(step.kind == "cuda.cublaslt" || step.kind == "cuda.cudnn",
+                           "this engine has a step of kind {:?}. Upgrade Cupola.", step.kind);
+  auto call = (step.kind == "cuda.cudnn" ? prepare_cudnn : prepare_cublaslt)(*this, step, sizes);
+  return binary.empty() ? call : std::make_shared<ClearingTask>(*this, call, binary);
 }
 
 std::unique_ptr<Recording> Gpu::record(const std::vector<Launch>& launches) {

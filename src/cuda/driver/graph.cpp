@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "cuda/driver/kernel_task.h"
+#include "cuda/driver/memsets.h"
 
 namespace cupola::cuda {
 namespace {
@@ -42,6 +43,12 @@ class GraphRecording final : public Recording {
       throw;
     }
     CUPOLA_CU(cuStreamEndCapture, stream, &graph_);
+    for (const Launch& launch : launches) {
+      if (const auto* task = dynamic_cast<const ClearingTask*>(launch.task.get())) {
+        task->replace_memsets(graph_);
+        break;
+      }
+    }
     CUPOLA_CU(cuGraphInstantiateWithFlags, &executable_, graph_, 0);
   }
 

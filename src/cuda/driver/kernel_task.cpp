@@ -25,14 +25,12 @@ struct KernelTask::Module {
   CUfunction function = nullptr;
 };
 
-std::shared_ptr<const KernelTask::Module> KernelTask::load(Gpu& gpu, const std::string& name,
-                                                           std::string_view cubin,
+std::shared_ptr<const KernelTask::Module> KernelTask::load(Gpu& gpu, std::string_view cubin,
                                                            unsigned shared_bytes) {
   // By content: engines from other versions may give one name to other code.
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<const Module>> loaded;
-  const std::string key =
-      fmt::format("{} {} {} {}", gpu.ordinal(), name, hash(cubin), shared_bytes);
+  const std::string key = fmt::format("{} {} {}", gpu.ordinal(), digest(cubin), shared_bytes);
   const std::scoped_lock lock(mutex);
   if (auto module = loaded[key].lock()) return module;
   std::erase_if(loaded, [](const auto& entry) { return entry.second.expired(); });
@@ -55,7 +53,7 @@ KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const
       threads_(step.parameters.at("threads")),
       shared_bytes_(step.parameters.at("shared_bytes")),
       cluster_(step.parameters.at("cluster")),
-      module_(load(gpu, step.code, cubin, shared_bytes_)) {
+      module_(load(gpu, cubin, shared_bytes_)) {
   require<DeviceError>(grid_.at(0) <= INT_MAX && std::max(grid_.at(1), grid_.at(2)) <= USHRT_MAX,
                        "these sizes need a grid of {} blocks, which is more than CUDA allows",
                        grid_);

@@ -21,8 +21,8 @@ class KernelTask final : public Task {
  private:
   struct Module;
 
-  static std::shared_ptr<const Module> load(Gpu& gpu, const std::string& name,
-                                            std::string_view cubin, unsigned shared_bytes);
+  static std::shared_ptr<const Module> load(Gpu& gpu, std::string_view cubin,
+                                            unsigned shared_bytes);
   [[nodiscard]] std::vector<void*> argument_table(std::span<void* const> operands) const;
   void launch(std::span<void* const> operands, Stream stream, bool overlapped) const;
 

@@ -4,9 +4,13 @@
 
 namespace cupola::cuda {
 
+std::string add_source(std::string source, Sources& sources) {
+  std::string name = digest(source);
+  sources[name] = std::move(source);
+  return name;
+}
+
 Step to_step(Kernel kernel, Sources& sources) {
-  std::string name = digest(kernel.source);
-  sources[name] = std::move(kernel.source);
   return {.kind = "cuda.kernel",
           .parameters = {{"sizes", kernel.sizes},
                          {"grid", kernel.grid},
@@ -14,7 +18,7 @@ Step to_step(Kernel kernel, Sources& sources) {
                          {"shared_bytes", kernel.shared_bytes},
                          {"cluster", kernel.cluster}},
           .operands = std::move(kernel.operands),
-          .code = std::move(name)};
+          .code = add_source(std::move(kernel.source), sources)};
 }
 
 }  // namespace cupola::cuda

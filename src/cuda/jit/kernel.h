@@ -23,6 +23,9 @@ struct Kernel {
   int cluster = 1;       ///< Blocks along x.
 };
 
+/// Puts `source` into `sources`, and returns the name that a step knows its code by.
+std::string add_source(std::string source, Sources& sources);
+
 /// The step that launches `kernel`, whose source goes into `sources`.
 Step to_step(Kernel kernel, Sources& sources);
 

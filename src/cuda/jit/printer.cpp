@@ -122,8 +122,9 @@ std::string Printer::index(Expr expr, Names* temporaries) const {
 
 std::string Printer::condition(const std::vector<Expr>& guards, Names& temporaries) const {
   std::vector<std::string> tests;
-  for (Expr guard : guards) tests.push_back(index(guard, &temporaries) + " >= 0");
-  return tests.empty() ? "true" : fmt::format("{}", fmt::join(tests, " && "));
+  for (Expr guard : guards) tests.push_back(fmt::format("({} >= 0)", index(guard, &temporaries)));
+  // With && each load would get a branch of its own, and wait for the one before it.
+  return tests.empty() ? "true" : fmt::format("bool({})", fmt::join(tests, " & "));
 }
 
 /// Where the lanes' elements start, if they are adjacent and aligned.
@@ -155,11 +156,9 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
     case Kind::literal: return literal_text(x.literal, x.dtype);
     case Kind::index: return index(x.position, &temporaries);
     case Kind::inside: return holds;
-    case Kind::load: {
-      const std::string load =
-          fmt::format("widen(in{}[{}])", x.buffer, index(x.position, &temporaries));
-      return x.guards.empty() ? load : fmt::format("{} ? {} : 0", holds, load);
-    }
+    case Kind::load:
+      return fmt::format("load_widened(in{} + ({}), {})", x.buffer, index(x.position, &temporaries),
+                         holds);
     case Kind::apply:
       if (x.op == Op::gelu && is_half(x.dtype))
         return fmt::format("approximate_gelu({})", operands[0]);

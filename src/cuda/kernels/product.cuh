@@ -29,6 +29,8 @@ class Block {
   using Index = typename Config::Index;
   static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
   static constexpr int kSplit = Config::kSplit, kStages = Config::kStages, kAhead = Config::kAhead;
+  static constexpr int kBurst = Config::kBurst;
+  static_assert(kBurst <= kAhead && kStages % kBurst == 0);
 
   static constexpr int kParts = kSplit * Config::kDepthCrews, kOwnedRows = kRows / kSplit;
   static constexpr int kPitch = kColumns | 16;  // Two rows of four lanes then fill the banks.
@@ -107,15 +109,19 @@ class Block {
     Epilogue runs[kAtOnce];
     if constexpr (kLoadsEarly) load(runs, epilogue, 0);
 #pragma unroll 1
-    for (Index step = 0; step < steps; ++step) {
-      wait_for_copies<kAhead - 1>();
+    for (Index first = 0; first < steps; first += kBurst) {
+      wait_for_copies<kAhead - kBurst>();
       math.publish_stage();
       __syncthreads();
-      // The stage that is fetched into was last read kLag + 1 steps ago, or never.
-      const u32 stage = u32(step) % kStages;
-      if constexpr (Math::kLag == 0) fetch(step + kAhead);
-      math.multiply(shared_address(&ring.left[stage]), shared_address(&ring.right[stage]));
-      if constexpr (Math::kLag > 0) fetch(step + kAhead);
+      // A stage that is fetched into was last read kLag + 1 steps ago, or never.
+      const auto fetch_more = [&] {
+#pragma unroll
+        for (int i = 0; i < kBurst; ++i) fetch(first + kAhead + i);
+      };
+      const u32 stage = u32(first) % kStages;
+      if constexpr (Math::kLag == 0) fetch_more();
+      math.template multiply<kBurst>(&ring.left[stage], &ring.right[stage]);
+      if constexpr (Math::kLag > 0) fetch_more();
     }
     math.finish();
 

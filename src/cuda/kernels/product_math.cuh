@@ -42,6 +42,13 @@ struct WarpMath {
   CUPOLA_DEVICE int first_row() const { return crew.row; }
   CUPOLA_DEVICE void publish_stage() {}
 
+  template <int kSteps>
+  CUPOLA_DEVICE void multiply(const Stage<Config::kRows>* left,
+                              const Stage<Config::kColumns>* right) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) multiply(shared_address(left + i), shared_address(right + i));
+  }
+
   CUPOLA_DEVICE void multiply(SharedAddress left, SharedAddress right) {
     const u32 lane = threadIdx.x % 32;
     constexpr u32 kBlockBytes = 16 * kStepChunks * kChunkBytes;
@@ -90,13 +97,20 @@ struct WarpgroupMath {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  CUPOLA_DEVICE void multiply(SharedAddress left, SharedAddress right) {
-    const u64 a = descriptor(left, crew.row), b = descriptor(right, crew.column);
+  template <int kSteps>
+  CUPOLA_DEVICE void multiply(const Stage<Config::kRows>* left,
+                              const Stage<Config::kColumns>* right) {
+    const u64 a = descriptor(shared_address(left), crew.row),
+              b = descriptor(shared_address(right), crew.column);
     pin_sums();
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (int pair = 0; pair < kStepChunks / 2; pair += Config::kDepthCrews) {
-      Config::wgmma(sums[0], a + 2 * pair, b + 2 * pair);
+    for (int i = 0; i < kSteps; ++i) {
+#pragma unroll
+      for (int chunk = 0; chunk < kStepChunks; chunk += 2 * Config::kDepthCrews) {
+        Config::wgmma(sums[0], a + i * Config::kRows * kStepChunks + chunk,
+                      b + i * Config::kColumns * kStepChunks + chunk);
+      }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLag) : "memory");

@@ -174,10 +174,24 @@ CUPOLA_DEVICE i64 checked_index(i64 index, i64 extent, bool in_use, i32* fault) 
   return index < 0 || extent == 0 ? 0 : extent - 1;
 }
 
-/// Reads an aligned run if it is `inside` its tensor, and otherwise gives zeros.
+/// What is read in place of an element outside its tensor. Choosing an address takes no branch, so
+/// the loads of a window go out together; it is not const, or the compiler would branch after all.
+__device__ Run<u64, 8> zeros;
+
+template <class T>
+CUPOLA_DEVICE const T* or_zeros(const T* from, bool inside) {
+  return inside ? from : reinterpret_cast<const T*>(&zeros);
+}
+
+template <class T>
+CUPOLA_DEVICE Wide<T> load_widened(const T* from, bool inside) {
+  return widen(*or_zeros(from, inside));
+}
+
+/// Reads an aligned run.
 template <class T, int N>
 CUPOLA_DEVICE void load_widened(Wide<T> (&values)[N], const T* from, bool inside) {
-  Run<T, N> run = {};
-  if (inside) run = load_run<N>(from);
+  static_assert(sizeof(Run<T, N>) <= sizeof(zeros));
+  const Run<T, N> run = load_run<N>(or_zeros(from, inside));
   CUPOLA_UNROLL for (int i = 0; i < N; ++i) values[i] = widen(run.at[i]);
 }

@@ -197,11 +197,11 @@ std::vector<LibraryChoice> suggest_algorithms(Gpu& gpu, const Json& call, const 
   return suggest(gpu, call.get<CublasLtCall>(), sizes, kAlgorithmsAForm);
 }
 
-/// Vectors and float64 have kernels of their own, which may lack epilogues. cuBLASLt does not say
-/// that its relu keeps NaN, so that is offered only where the tuner can check the results.
+/// Vectors and float64 have kernels of their own, which may lack epilogues. Some of cuBLASLt's
+/// relus turn NaN into zero, so that is offered only where the tuner checks the very kernel.
 Fusion richest_fusion(const Problem& problem, DType dtype, Expr n, Expr k) {
   if (!can_ask_library(problem) && (dtype == DType::f64 || n == 1 || k == 1)) return Fusion::none;
-  return problem.device ? Fusion::relu : Fusion::sums;
+  return can_ask_library(problem) ? Fusion::relu : Fusion::sums;
 }
 
 std::vector<Proposal> propose(const Problem& problem) {

@@ -4,6 +4,7 @@
 // pad or copy. Its proposals are each form with each algorithm that the library suggests for it.
 
 #include "cuda/driver/library_calls.h"
+#include "cuda/jit/kernel.h"
 #include "plan/emitter.h"
 
 namespace cupola::cuda {
@@ -25,8 +26,12 @@ std::vector<Proposal> propose_forms(const Problem& problem, const Tactic& tactic
 template <class Call>
 void add_call(Call call, std::vector<Operand> operands, const Json& config, Emitter& emitter) {
   call.choice = config.value("choice", LibraryChoice{});
-  if (call.choice.workspace > 0) operands.push_back(emitter.workspace(call.choice.workspace));
-  emitter.add({Call::kKind, call, std::move(operands)});
+  Step step{Call::kKind, call, std::move(operands)};
+  if (call.choice.workspace > 0) {
+    step.operands.push_back(emitter.workspace(call.choice.workspace));
+    step.code = add_source("#include \"clear.cuh\"\n", emitter.sources());  // See driver/memsets.h.
+  }
+  emitter.add(std::move(step));
 }
 
 /// Whether the libraries compute in `dtype` on `target`.

@@ -132,7 +132,8 @@ void print_config(Writer& out, const ProductTiling& t, DType dtype, Expr chunks)
                  t.split);
         out.line("static constexpr int kRowCrews = {}, kColumnCrews = {}, kDepthCrews = {};",
                  t.row_crews, t.column_crews, t.depth_crews);
-        out.line("static constexpr int kStages = {}, kAhead = {};", t.stages, t.ahead);
+        out.line("static constexpr int kStages = {}, kAhead = {}, kBurst = {};", t.stages, t.ahead,
+                 t.burst);
         out.line("static constexpr int kThreads = {}, kSharedBytes = {};", t.threads(),
                  t.shared_bytes());
         out.line("static constexpr bool kWarpgroups = {}, kWholeSteps = {};", t.warpgroups,

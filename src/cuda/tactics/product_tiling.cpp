@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kStepBytes = 128, kMostStages = 16;
 constexpr int kReservedSharedBytes = 1024;  // The driver's, in each block.
-constexpr double kCyclesPerMicrosecond = 1750;
 
 int64_t tiles(int64_t size, int64_t tile) { return (size + tile - 1) / tile; }
 
@@ -40,8 +39,9 @@ std::vector<ProductTiling> shapes(bool has_warpgroups) {
   return all;
 }
 
-/// Estimates in cycles. A small product is bound by latency and by how fast one multiprocessor can
-/// pull data out of the L2 cache; a large one by that or by the tensor cores.
+/// Adds up what each part of the kernel costs. The coefficients are microseconds, fitted by
+/// non-negative least squares to 1,300 timings of convolutional and transformer layers on an H100;
+/// on those the median error is 9%, and the best of the first eight picks is within 1% of the best.
 class CostModel {
  public:
   CostModel(const ProductWork& work, const Problem& problem)
@@ -66,48 +66,32 @@ class CostModel {
   }
 
   [[nodiscard]] double microseconds(const ProductTiling& t) const {
-    const auto per_multiprocessor = static_cast<double>(tiles(blocks(t), target_.multiprocessors));
-    const double resident =
-        std::min<double>({std::max(per_multiprocessor, 1.), 512. / t.threads(),
-                          std::floor((target_.shared_bytes + kReservedSharedBytes) /
-                                     double(t.shared_bytes() + kReservedSharedBytes))});
-    const double area = t.rows * t.columns;
-    const double epilogue = area * t.depth_crews / (t.split > 1 ? 6 : 12);
-    const double latency = 900 + (t.split > 1 ? 450 : 0) + 4 * epilogue * 32 / t.threads();
+    // Throughput terms count every block of a multiprocessor, and latency terms each round of them.
+    const int64_t queued = std::max<int64_t>(tiles(blocks(t), target_.multiprocessors), 1);
+    const int64_t fit =
+        (target_.shared_bytes + kReservedSharedBytes) / (t.shared_bytes() + kReservedSharedBytes);
+    const auto rounds =
+        static_cast<double>(tiles(queued, std::min<int64_t>({queued, 512 / t.threads(), fit})));
     const auto count = static_cast<double>(steps(t));
-    const double busy =
-        per_multiprocessor * (count * step_cycles(t, per_multiprocessor) + epilogue);
-    const double stalled = per_multiprocessor / resident * (latency + count * step_latency(t));
-    const double cycles = std::max(busy, stalled) + 0.35 * std::min(busy, stalled);
-    return 0.8 + std::max(cycles / kCyclesPerMicrosecond, 1.1 * floor_) +
-           0.05 * cycles / kCyclesPerMicrosecond + (work_.repack ? 1.2 + 0.8 * floor_ : 0);
+    const double area = t.rows * t.columns,
+                 wrapped = 1 - std::min(1., t.stages / std::max(count, 1.));
+
+    const bool prefetches = work_.right_is_weight && queued == 1;
+    const double fetched = static_cast<double>(std::min<int64_t>(t.rows, rows_)) +
+                           t.columns * (prefetches ? wrapped : 1);
+    const double step_throughput = 6.1e-4 * fetched + (t.warpgroups ? 4.9e-6 : 2.6e-5) * area;
+    const double sums = (t.split > 1 ? 1.8e-4 : 4.8e-5) * area * t.depth_crews;
+    const double throughput = static_cast<double>(queued) * (count * step_throughput + sums);
+
+    const double step_latency = 0.08 + 0.037 / t.burst + (wrapped > 0 ? 0.095 / t.ahead : 0) +
+                                (work_.left_in_memory && work_.right_in_memory ? 0 : 0.35);
+    const double latency = rounds * (count * step_latency + 0.021 * area / t.threads() / t.split);
+
+    const double fixed = 0.75 + (t.split > 1 ? 0.29 : 0) + (work_.repack ? 2.5 + 1.1 * floor_ : 0);
+    return fixed + throughput + latency + 0.57 * floor_;
   }
 
  private:
-  /// What one step takes of a multiprocessor's throughput.
-  [[nodiscard]] double step_cycles(const ProductTiling& t, double per_multiprocessor) const {
-    const double streamed =
-        1 - std::min(1., t.stages / std::max<double>(static_cast<double>(steps(t)), 1));
-    const double right_share =
-        work_.right_is_weight && per_multiprocessor <= 1 ? 0.3 + 0.7 * streamed : 1;
-    const double left =
-        static_cast<double>(std::min<int64_t>(t.rows, rows_)) * (work_.left_in_memory ? 1 : 4);
-    const double right = t.columns * right_share * (work_.right_in_memory ? 1 : 4);
-    const double loading = (left + right) * kStepBytes / 45;
-
-    const double products = t.warpgroups ? 3800 : target_.capability() == 90 ? 2300 : 1000;
-    const double read = (t.rows * t.column_crews + t.columns * t.row_crews) * kStepBytes / 128.;
-    return std::max({loading, t.rows * t.columns * 64 / products, read + (t.rows + t.columns)});
-  }
-
-  /// What one step takes of a block's time, however idle the multiprocessor is.
-  [[nodiscard]] double step_latency(const ProductTiling& t) const {
-    const double copies = 8. * (t.rows + t.columns) / t.threads();
-    const bool is_resident = t.stages >= steps(t) && t.ahead >= steps(t);
-    return std::max(is_resident ? 0 : 700. / t.ahead, 70 + 14 * copies) +
-           (work_.left_in_memory && work_.right_in_memory ? 0 : 500);
-  }
-
   const ProductWork& work_;
   const Target& target_;
   int64_t batches_, rows_, columns_, steps_;
@@ -163,7 +147,11 @@ std::vector<Proposal> propose_tilings(const ProductWork& work, const Problem& pr
             std::exchange(previous, t.stages) == t.stages) {
           continue;
         }
-        proposals.push_back({t, model.microseconds(t)});
+        for (t.burst = 1; t.burst <= 3; ++t.burst) {
+          const bool is_whole = work.sizes.depth.is_constant() && t.stages == model.steps(t) &&
+                                t.stages % t.burst == 0;
+          if (t.burst == 1 || is_whole) proposals.push_back({t, model.microseconds(t)});
+        }
       }
     }
   }

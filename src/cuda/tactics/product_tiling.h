@@ -18,6 +18,7 @@ struct ProductTiling {
   int split = 1;
   int stages = 0;
   int ahead = 0;  ///< How many steps are being fetched at a time.
+  int burst = 1;  ///< How many steps share a barrier. More than one only if the ring never wraps.
   /// Whether a kernel before this one lays the left factor out to be copied asynchronously.
   bool repack = false;
 
@@ -27,7 +28,7 @@ struct ProductTiling {
   [[nodiscard]] int resident_blocks(const Target& target) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProductTiling, rows, columns, warpgroups, row_crews,
-                                   column_crews, depth_crews, split, stages, ahead, repack)
+                                   column_crews, depth_crews, split, stages, ahead, burst, repack)
 
 /// What the cost model needs to know of a product.
 struct ProductWork {
