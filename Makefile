@@ -20,11 +20,11 @@ demo: $(VENV)/cupola.done $(VENV)/demo.done  ## ARGS="photo.jpg --weights FILE"
 	$(VENV)/bin/python examples/classify.py $(ARGS)
 
 test: $(VENV)/cupola.done $(VENV)/test.done
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 12 $(ARGS)
 
 test-gpu: $(VENV)/cupola.done $(VENV)/test.done
 	$(VENV)/bin/python -c 'import torch; torch.cuda.init()'
-	$(VENV)/bin/python -m pytest -m gpu -n auto --maxprocesses 8 $(ARGS)
+	$(VENV)/bin/python -m pytest -m gpu -n auto --maxprocesses 12 $(ARGS)
 
 sanitize: $(VENV)/cupola.done $(VENV)/test.done
 	PYTHON=$(VENV)/bin/python tests/sanitize.sh $(ARGS)

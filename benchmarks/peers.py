@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -74,8 +75,9 @@ def eager(model: nn.Module, inputs: Inputs) -> Call:
 def torchscript(model: nn.Module, inputs: Inputs) -> Call:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of its deprecation, and of shapes becoming constants.
-        traced = torch.jit.trace(model, inputs, check_trace=False)  # type: ignore[no-untyped-call]
-        return torch.jit.optimize_for_inference(traced)
+        jit: Any = torch.jit  # The newest releases have neither function.
+        optimized: Call = jit.optimize_for_inference(jit.trace(model, inputs, check_trace=False))
+        return optimized
 
 
 def inductor(model: nn.Module, inputs: Inputs) -> Call:

@@ -156,6 +156,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if "tensorrt" in arguments.peers and not importlib.util.find_spec("torch_tensorrt"):
         print("Leaving out TensorRT: torch_tensorrt is not installed.")
         arguments.peers.remove("tensorrt")
+    if "torchscript_graph" in arguments.peers and not hasattr(torch.jit, "trace"):
+        print(f"Leaving out TorchScript: PyTorch {torch.__version__} cannot trace.")
+        arguments.peers.remove("torchscript_graph")
     for name in arguments.peers:
         if not on_gpu and (PEERS[name].in_graph or name == "tensorrt"):
             parser.error(f"the peer {name} needs --device cuda")

@@ -95,3 +95,14 @@ def test_a_call_keeps_its_place_on_the_current_stream():
             late = torch.zeros_like(x)
             torch.cuda._sleep(2_000_000)
             assert torch.equal(compiled(late.copy_(x)), expected)
+
+
+@pytest.mark.gpu
+def test_a_recorded_library_call_clears_its_counter_each_time():
+    """At this size the fastest are persistent kernels, which take their tiles from a counter."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 8))
+    model = model.eval().cuda().half()
+    inputs = [randn(200_000, 64, device="cuda").half() for _ in range(4)]
+    compiled = build(model, inputs[:1], optimization_level=2)
+    for x in inputs:
+        assert torch.equal(compiled(x), copy.deepcopy(compiled)(x))

@@ -207,7 +207,7 @@ Expr product_of(std::vector<Expr> factors) {
   return intern({.kind = Kind::product, .operands = std::move(factors)});
 }
 
-Expr sum_of(std::vector<Term> terms) {
+Expr sum_of(const std::vector<Term>& terms) {
   ExprMap<int64_t> totals;
   for (auto [coefficient, monomial] : terms) {
     if (monomial.range().min == monomial.range().max) {
@@ -230,7 +230,7 @@ Expr operator+(Expr a, Expr b) {
   if (a.is_constant() && b.is_constant()) return exactly(__int128{a.value()} + b.value());
   std::vector<Term> terms = a.terms();
   std::ranges::copy(b.terms(), std::back_inserter(terms));
-  return sum_of(std::move(terms));
+  return sum_of(terms);
 }
 
 Expr operator-(Expr a, Expr b) { return a + b * -1; }
@@ -246,7 +246,7 @@ Expr operator*(Expr a, Expr b) {
           {exactly(__int128{x.coefficient} * y.coefficient), product_of(std::move(factors))});
     }
   }
-  return sum_of(std::move(terms));
+  return sum_of(terms);
 }
 
 Expr combine(Kind kind, Expr a, Expr b) {

@@ -22,7 +22,7 @@ Expr intern(ExprNode node);
 /// A monomial's factors: none for 1.
 std::vector<Expr> factors_of(Expr monomial);
 Expr product_of(std::vector<Expr> factors);
-Expr sum_of(std::vector<Term> terms);
+Expr sum_of(const std::vector<Term>& terms);
 
 /// Builds an expression of this kind, simplified, from two operands.
 Expr combine(Expr::Kind kind, Expr a, Expr b);

@@ -78,7 +78,7 @@ Split split(Expr a, Expr divisor) {
       found = {std::ranges::max(found, {},
                                 [](const Term& term) { return factors_of(term.monomial).size(); })};
     }
-    const Expr part = sum_of(std::move(found));
+    const Expr part = sum_of(found);
     if (part == 0) break;
     result = {result.whole + part, result.rest - part * divisor};
   }

@@ -91,8 +91,9 @@ EngineFile read_container(const Bytes& file) {
     result.tensors[name] = read_tensor(name, entry, data);
 
   const auto manifest = result.tensors.extract(kManifest);
-  require<Error>(manifest && checksum({kManifest, manifest.mapped()}) == metadata.at("checksum"),
-                 "its manifest is damaged. Copy the file again, or compile anew");
+  require<Error>(
+      manifest && checksum({kManifest, manifest.mapped()}) == metadata.value("checksum", ""),
+      "its manifest is damaged. Copy the file again, or compile anew");
   result.manifest = parse(manifest.mapped().bytes.view);
   require<Error>(Json(checksums(result.tensors)) == result.manifest.at("checksums"),
                  "its tensors are damaged. Copy the file again, or compile anew");

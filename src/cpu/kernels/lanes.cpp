@@ -125,6 +125,7 @@ Loop find_loop(Op op) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the lambdas are not called here.
 constinit const LaneKernels kLanes{
     .apply =
         [](Op op, DType dtype) {

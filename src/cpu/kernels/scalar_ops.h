@@ -64,7 +64,7 @@ auto wrapping(T a) {
 
 template <class T>
 bool is_nan(T a) {
-  return a != a;
+  return a != a;  // NOLINT(misc-redundant-expression): only a NaN differs from itself.
 }
 
 template <class T>

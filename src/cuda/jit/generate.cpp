@@ -16,8 +16,9 @@ constexpr int64_t kMostUnrolled = 49;
 
 class Generator {
  public:
-  Generator(const Program& program, const Mapping& mapping)
+  Generator(const Program& program, const Mapping& mapping, const std::set<int>& weights)
       : mapping_(mapping),
+        weights_(weights),
         program_(with_lanes(program, mapping.along_columns ? &Program::column : &Program::row,
                             mapping.width)),
         printer_(program_, out_),
@@ -80,6 +81,7 @@ class Generator {
     out_.line("const Index slot = Index(blockIdx.x) * {} + Threads::slot();", slots());
     // Spare threads repeat the last row and store nothing, so that all reach every barrier.
     out_.line("const Index row = slot < rows ? slot : rows - 1;");
+    load_weights();
     out_.line("wait_for_previous_kernel();");
     out_.line("let_next_kernel_start();");
 
@@ -94,6 +96,29 @@ class Generator {
       sweep(stage, stage == last);
     }
     out_.block("if (slot < rows && Threads::member() == 0)", [&] { store(false); });
+  }
+
+  /// Loads the weights that can stay in registers, which hides their way from memory.
+  void load_weights() {
+    std::vector<int> swept;
+    for (int i = 0; i < std::ssize(stages_); ++i) {
+      const Instruction& x = program_.code[i];
+      if (x.kind != Kind::load || !weights_.contains(x.buffer) || (is_swept(i) && !keeps_) ||
+          closure(program_, {i}, [](int) { return false; }).size() > 1) {
+        continue;
+      }
+      known_[i] = true;
+      printer_.declare(i, is_swept(i) ? steps_.value() : 0);
+      if (is_swept(i)) {
+        swept.push_back(i);
+      } else {
+        printer_.assign(i);
+      }
+    }
+    if (swept.empty()) return;
+    for_columns([&] {
+      for (int i : swept) printer_.assign(i);
+    });
   }
 
   void store(bool swept) {
@@ -185,6 +210,7 @@ class Generator {
   }
 
   const Mapping mapping_;
+  const std::set<int>& weights_;
   const Program program_;
   Writer out_;
   Printer printer_;
@@ -197,8 +223,8 @@ class Generator {
 
 }  // namespace
 
-Kernel generate(const Program& program, const Mapping& mapping) {
-  return Generator(program, mapping).run();
+Kernel generate(const Program& program, const Mapping& mapping, const std::set<int>& weights) {
+  return Generator(program, mapping, weights).run();
 }
 
 }  // namespace cupola::cuda

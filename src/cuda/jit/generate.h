@@ -2,6 +2,8 @@
 
 // Pointwise, reduction and pooling kernels, printed from scalar programs.
 
+#include <set>
+
 #include "cuda/jit/kernel.h"
 #include "fuse/program.h"
 
@@ -23,7 +25,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mapping, along_columns, width, team, threads)
 /// The mappings worth trying, the likeliest first.
 std::vector<Mapping> mappings(const Program& program, const Target& target, const Bindings& usual);
 
-/// Its operands are the program's inputs and outputs, in those spaces.
-Kernel generate(const Program& program, const Mapping& mapping);
+/// Its operands are the program's inputs and outputs, in those spaces. The inputs that are
+/// `weights` may be read while the previous kernel still runs.
+Kernel generate(const Program& program, const Mapping& mapping, const std::set<int>& weights = {});
 
 }  // namespace cupola::cuda

@@ -151,7 +151,7 @@ void Printer::declare(int instruction, int64_t steps) {
 std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
   std::vector<std::string> operands;
   for (int operand : x.operands) operands.push_back(value(operand));
-  const std::string holds = condition(x.guards, temporaries);
+  std::string holds = condition(x.guards, temporaries);
   switch (x.kind) {
     case Kind::literal: return literal_text(x.literal, x.dtype);
     case Kind::index: return index(x.position, &temporaries);

@@ -18,7 +18,7 @@ class Writer {
 
   /// Writes `head` and, in braces after it, whatever `body` writes.
   template <class Body>
-  void block(std::string_view head, Body body, std::string_view tail = "") {
+  void block(std::string_view head, const Body& body, std::string_view tail = "") {
     line("{}{}{{", head, head.empty() ? "" : " ");
     ++depth_;
     body();

@@ -56,7 +56,11 @@ std::vector<Proposal> propose(const Problem& problem) {
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const Subgraph whole = arrange(problem.region, emitter);
-  Step step = to_step(generate(lower(whole.graph), config), emitter.sources());
+  std::set<int> weights;
+  for (int i = 0; i < std::ssize(whole.leaves); ++i) {
+    if (emitter.is_weight(whole.leaves[i])) weights.insert(i);
+  }
+  Step step = to_step(generate(lower(whole.graph), config, weights), emitter.sources());
   emitter.place(step.operands, whole.leaves, problem.region.graph.outputs);
   emitter.add(std::move(step));
 }

@@ -40,8 +40,8 @@ std::vector<ProductTiling> shapes(bool has_warpgroups) {
 }
 
 /// Adds up what each part of the kernel costs. The coefficients are microseconds, fitted by
-/// non-negative least squares to 1,300 timings of convolutional and transformer layers on an H100;
-/// on those the median error is 9%, and the best of the first eight picks is within 1% of the best.
+/// non-negative least squares to 2,000 timings of convolutional and transformer layers on an H100;
+/// on those the median error is 8%, and the best of the first four picks is within 1% of the best.
 class CostModel {
  public:
   CostModel(const ProductWork& work, const Problem& problem)
@@ -67,7 +67,10 @@ class CostModel {
 
   [[nodiscard]] double microseconds(const ProductTiling& t) const {
     // Throughput terms count every block of a multiprocessor, and latency terms each round of them.
-    const int64_t queued = std::max<int64_t>(tiles(blocks(t), target_.multiprocessors), 1);
+    // A large cluster must fit in one group of multiprocessors, which leaves some of each unused.
+    const int usable =
+        t.split < 4 ? target_.multiprocessors : std::max(target_.multiprocessors * 10 / 11, 1);
+    const int64_t queued = std::max<int64_t>(tiles(blocks(t), usable), 1);
     const int64_t fit =
         (target_.shared_bytes + kReservedSharedBytes) / (t.shared_bytes() + kReservedSharedBytes);
     const auto rounds =
@@ -79,16 +82,16 @@ class CostModel {
     const bool prefetches = work_.right_is_weight && queued == 1;
     const double fetched = static_cast<double>(std::min<int64_t>(t.rows, rows_)) +
                            t.columns * (prefetches ? wrapped : 1);
-    const double step_throughput = 6.1e-4 * fetched + (t.warpgroups ? 4.9e-6 : 2.6e-5) * area;
-    const double sums = (t.split > 1 ? 1.8e-4 : 4.8e-5) * area * t.depth_crews;
+    const double step_throughput = 6.6e-4 * fetched + (t.warpgroups ? 6.8e-6 : 2.8e-5) * area;
+    const double sums = (t.split > 1 ? 1.4e-4 : 5.9e-5) * area * t.depth_crews;
     const double throughput = static_cast<double>(queued) * (count * step_throughput + sums);
 
-    const double step_latency = 0.08 + 0.037 / t.burst + (wrapped > 0 ? 0.095 / t.ahead : 0) +
-                                (work_.left_in_memory && work_.right_in_memory ? 0 : 0.35);
-    const double latency = rounds * (count * step_latency + 0.021 * area / t.threads() / t.split);
+    const double step_latency = 0.081 + 0.034 / t.burst + (wrapped > 0 ? 0.067 / t.ahead : 0) +
+                                (work_.left_in_memory && work_.right_in_memory ? 0 : 0.87);
+    const double latency = rounds * (count * step_latency + 0.019 * area / t.threads() / t.split);
 
-    const double fixed = 0.75 + (t.split > 1 ? 0.29 : 0) + (work_.repack ? 2.5 + 1.1 * floor_ : 0);
-    return fixed + throughput + latency + 0.57 * floor_;
+    const double fixed = 0.8 + (t.split > 1 ? 0.2 : 0) + (work_.repack ? 3.2 + 1.1 * floor_ : 0);
+    return fixed + throughput + latency + 0.47 * floor_;
   }
 
  private:
@@ -104,9 +107,14 @@ bool fit_stages(ProductTiling& t, int64_t steps, bool steps_are_fixed, int room)
   const int wanted =
       static_cast<int>(std::clamp<int64_t>(steps, steps_are_fixed ? 1 : least, kMostStages));
   for (t.stages = wanted; t.stages >= std::min(wanted, least); --t.stages) {
-    // A ring that never wraps round needs no stage to spare.
-    const bool wraps = !steps_are_fixed || t.stages < steps;
+    // A ring that never wraps round needs no stage to spare, and fewer barriers.
+    const bool wraps = !steps_are_fixed || t.stages != steps;
     t.ahead = std::min(wraps ? t.stages - 1 - lag : t.stages, 6);
+    t.burst = wraps                 ? 1
+              : t.stages % 3 == 0   ? 3
+              : t.stages % 2 == 0   ? 2
+              : t.stages == t.ahead ? t.stages
+                                    : 1;
     if (t.shared_bytes() <= room) return true;
   }
   return false;
@@ -147,11 +155,7 @@ std::vector<Proposal> propose_tilings(const ProductWork& work, const Problem& pr
             std::exchange(previous, t.stages) == t.stages) {
           continue;
         }
-        for (t.burst = 1; t.burst <= 3; ++t.burst) {
-          const bool is_whole = work.sizes.depth.is_constant() && t.stages == model.steps(t) &&
-                                t.stages % t.burst == 0;
-          if (t.burst == 1 || is_whole) proposals.push_back({t, model.microseconds(t)});
-        }
+        proposals.push_back({t, model.microseconds(t)});
       }
     }
   }

@@ -7,7 +7,7 @@
 namespace cupola::cuda {
 
 extern const Tactic kGenerated;  ///< A kernel printed from the region's scalar program.
-extern const Tactic kProduct;  ///< Our own matmul and convolution.
+extern const Tactic kProduct;    ///< Our own matmul and convolution.
 extern const Tactic kAttention;
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;
