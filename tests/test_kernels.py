@@ -64,6 +64,13 @@ def test_products_of_awkward_sizes(family, seed, device):
     check(*products.case(family, seed), device, torch.float16)
 
 
+@pytest.mark.parametrize(("channels", "window"), [(1, 1), (1, 3), (8, 1)])
+def test_a_depthwise_filter_that_needs_no_packing(channels, window):
+    model = nn.Conv2d(channels, channels, window, groups=channels)
+    compiled = build(model, [randn(1, channels, 6, 6)], target="sm_80")
+    assert compiled.report.kernels[0].ops == ("convolution", "add")
+
+
 def test_an_unknown_gpu_is_refused_with_the_known_ones():
     with pytest.raises(cupola.Error, match="sm_75"):
         build(nn.ReLU(), [randn(3)], target="sm_99")

@@ -131,10 +131,11 @@ Subgraph extract(const Graph& graph, const Values& roots, const std::function<bo
   Subgraph result;
   Builder builder(result.graph);
   std::map<Value, Value> copies;
+  std::set<Value> being_replaced;  // A replacement may itself be a view of what it replaces.
   const auto copy = [&](auto& self, Value value) -> Value {
     if (const auto found = copies.find(value); found != copies.end()) return found->second;
-    if (const auto found = replacements.find(value); found != replacements.end()) {
-      return self(self, found->second);
+    if (replacements.contains(value) && being_replaced.insert(value).second) {
+      return copies[value] = self(self, replacements.at(value));
     }
     const Node& node = graph[value];
     if (is_leaf(value)) {
