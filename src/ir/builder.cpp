@@ -22,10 +22,6 @@ Value Builder::literal(double value, Type type) {
   return add(Op::literal, {}, {{"value", held}}, std::move(type));
 }
 
-Value Builder::iota(Shape shape, int64_t axis) {
-  return add(Op::iota, {}, {{"axis", axis}}, {DType::i64, std::move(shape)});
-}
-
 Value Builder::cast(Value x, DType dtype) {
   return dtype == this->dtype(x) ? x : add(Op::cast, {x}, {}, {.dtype = dtype});
 }

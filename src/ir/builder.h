@@ -21,7 +21,6 @@ class Builder {
 
   Value input(Type type);
   Value literal(double value, Type type);
-  Value iota(Shape shape, int64_t axis);
   Value cast(Value x, DType dtype);
   Value reshape(Value x, Shape shape);
   Value permute(Value x, const Ints& order);
