@@ -65,10 +65,11 @@ def test_products_of_awkward_sizes(family, seed, device):
 
 
 @pytest.mark.parametrize(("channels", "window"), [(1, 1), (1, 3), (8, 1)])
-def test_a_depthwise_filter_that_needs_no_packing(channels, window):
+def test_a_depthwise_filter_that_needs_no_packing(channels, window, device):
     model = nn.Conv2d(channels, channels, window, groups=channels)
     compiled = build(model, [randn(1, channels, 6, 6)], target="sm_80")
     assert compiled.report.kernels[0].ops == ("convolution", "add")
+    check(model, [randn(1, channels, 6, 6)], device, precision="fp32")
 
 
 def test_an_unknown_gpu_is_refused_with_the_known_ones():
