@@ -13,7 +13,8 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     reductions,
     views,
 )
+from cupola.lower.decompositions import decomposition_table
 from cupola.lower.program import Lowered, lower, traced_inputs
 from cupola.lower.registry import is_direct, lowered_ops
 
-__all__ = ["Lowered", "is_direct", "lower", "lowered_ops", "traced_inputs"]
+__all__ = ["Lowered", "decomposition_table", "is_direct", "lower", "lowered_ops", "traced_inputs"]

@@ -87,13 +87,17 @@ class Builder:
 
 @dataclass(frozen=True)
 class Result:
-    """The type that export found for an op's result, or for the first of `count` results."""
+    """The type that export found for an op's result, or for the first of `count` results.
+
+    `traced` is export's fake tensor for the op's first argument, whose strides a few ops read.
+    """
 
     builder: Builder
     dtype: torch.dtype
     shape: Shape
     device: torch.device
     count: int = 1
+    traced: Any = None
 
     def cast(self, x: Operand) -> Tensor:
         """An operand in the result's dtype, which is the one that most ops compute in."""
