@@ -14,7 +14,7 @@ requirements = $(PYTHON) -c 'import tomllib; \
   toml = tomllib.load(open("pyproject.toml", "rb")); project = toml["project"]; \
   print(*$(1), sep="\n")'
 
-.PHONY: demo test test-gpu sanitize benchmark lint format clean
+.PHONY: demo test test-gpu sanitize benchmark opinfo zoo lint format clean
 
 demo: $(VENV)/cupola.done $(VENV)/demo.done  ## ARGS="photo.jpg --weights FILE"
 	$(VENV)/bin/python examples/classify.py $(ARGS)
@@ -31,6 +31,12 @@ sanitize: $(VENV)/cupola.done $(VENV)/test.done
 
 benchmark: $(VENV)/cupola.done $(VENV)/test.done
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+opinfo: $(VENV)/cupola.done $(VENV)/test.done  ## ARGS="--device cuda"
+	$(VENV)/bin/python tests/opinfo.py $(ARGS)
+
+zoo: $(VENV)/cupola.done $(VENV)/test.done
+	$(VENV)/bin/python -m benchmarks.zoo $(ARGS)
 
 lint: $(VENV)/cupola.done $(VENV)/test.done $(VENV)/lint.done
 	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)

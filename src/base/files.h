@@ -22,6 +22,10 @@ struct Bytes {
   [[nodiscard]] Bytes part(size_t offset, size_t size) const {
     return {view.substr(offset, size), owner};
   }
+  /// If they are part of a mapped file, gives their pages back. They can still be read.
+  void evict() const;
+  /// Whether they are part of a mapped file that has since been written to, and so are lost.
+  [[nodiscard]] bool is_stale() const;
 };
 
 /// Maps a whole file into memory. Throws std::system_error.

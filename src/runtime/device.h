@@ -2,6 +2,8 @@
 
 // What the runtime needs of a back end.
 
+#include <cupola/error.h>
+
 #include <functional>
 #include <memory>
 #include <span>
@@ -15,6 +17,12 @@ using Stream = void*;
 
 /// Device memory, released with its last owner.
 using Memory = std::shared_ptr<std::byte>;
+
+/// Unlike other failures of a device, it says nothing about the work that was asked for.
+class OutOfMemory : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
 
 /// A step with its sizes bound, ready to launch. Many threads may launch one at once.
 class Task {
@@ -54,13 +62,17 @@ class Device {
   /// "cpu" or "cuda:0".
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual const Target& target() const = 0;
+  /// Whether it is the CPU, whose work is done by the time that it is queued.
+  [[nodiscard]] bool is_host() const { return target().architecture == "cpu"; }
 
-  /// Aligned to kOwnAlignment. Releasing it waits for the device.
+  /// Aligned to kOwnAlignment. Releasing it waits for the device. Throws OutOfMemory.
   virtual Memory allocate(int64_t bytes) = 0;
   /// An int32 that both the host and the device can reach.
   virtual Memory allocate_flag() { return allocate(sizeof(int32_t)); }
   /// Either side may be host memory. It is complete on return.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  /// The name of the device whose memory `address` is, if that is known to be another one.
+  virtual std::optional<std::string> other_owner(const void* /*address*/) { return {}; }
 
   /// `binary` holds the step's code, if it names any. Compiles nothing.
   virtual std::shared_ptr<const Task> prepare(const Step& step, std::string_view binary,
@@ -69,6 +81,12 @@ class Device {
   virtual std::unique_ptr<Recording> record(const std::vector<Launch>& /*launches*/) { return {}; }
   /// Whether the caller is itself recording `stream`.
   virtual bool is_capturing(Stream /*stream*/) { return false; }
+  /// Makes what is queued on `later` from now on wait for what is queued on `earlier` by now.
+  virtual void order(Stream /*earlier*/, Stream /*later*/) {}
+  /// Waits for what is queued on `stream`.
+  virtual void wait(Stream /*stream*/) {}
+  /// Waits for what is queued on every stream.
+  virtual void wait_for_all() {}
 
   /// Lets `work` queue launches on a stream of the device's own, and waits for them. Returns
   /// how many microseconds they took.

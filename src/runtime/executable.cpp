@@ -28,44 +28,53 @@ Executable::Executable(Plan plan, Binaries binaries, Device& device, const Store
     fault_ = device_.allocate_flag();
     (void)take_fault();
   }
-  load_weights(stored);
+  int64_t end = 0;
+  for (const Weight& weight : plan_.weights) {
+    weight_offsets_.push_back(std::exchange(end, end + aligned(weight.bytes)));
+  }
+  weights_ = device_.allocate(end);
+  replace_weights(stored);
   usual_ = schedule(plan_.usual);
 }
 
-void Executable::load_weights(const Stored& stored) {
-  int64_t end = 0, staging_bytes = 0;
+void Executable::replace_weights(const Stored& stored) {
+  // Whatever can fail comes first. The CPU packs a stored tensor from where it lies.
+  std::vector<std::shared_ptr<const Task>> packers;
+  int64_t staging_bytes = 0;
   for (const Weight& weight : plan_.weights) {
-    weight_offsets_.push_back(std::exchange(end, end + aligned(weight.bytes)));
     int64_t sources = 0;
     for (const std::string& name : weight.sources) sources += aligned(std::ssize(stored(name)));
-    if (weight.pack) staging_bytes = std::max(staging_bytes, sources);
+    if (weight.pack && !device_.is_host()) staging_bytes = std::max(staging_bytes, sources);
+    packers.push_back(weight.pack ? prepare(*weight.pack, {}) : nullptr);
+    require(weight.pack || std::ssize(stored(weight.sources.at(0))) == weight.bytes,
+            "weight {} has another size", weight.sources);
   }
-  weights_ = device_.allocate(end);
   const Memory staging = staging_bytes > 0 ? device_.allocate(staging_bytes) : nullptr;
 
+  const auto alone = gate_.close();
+  if (usual_) device_.wait_for_all();
   for (size_t i = 0; i < plan_.weights.size(); ++i) {
     const Weight& weight = plan_.weights[i];
     std::byte* place = weights_.get() + weight_offsets_[i];
     if (!weight.pack) {
-      const std::string_view bytes = stored(weight.sources.at(0));
-      require(std::ssize(bytes) == weight.bytes, "weight {} has another size", weight.sources[0]);
-      device_.copy(place, bytes.data(), weight.bytes);
+      device_.copy(place, stored(weight.sources[0]).data(), weight.bytes);
       continue;
     }
-    std::vector<std::byte*> sources;
+    std::vector<void*> sources;
     std::byte* next = staging.get();
     for (const std::string& name : weight.sources) {
       const std::string_view bytes = stored(name);
+      sources.push_back(staging ? next : static_cast<void*>(const_cast<char*>(bytes.data())));
+      if (!staging) continue;
       device_.copy(next, bytes.data(), std::ssize(bytes));
-      sources.push_back(std::exchange(next, next + aligned(std::ssize(bytes))));
+      next += aligned(std::ssize(bytes));
     }
     std::vector<void*> operands;
     for (const Operand& operand : weight.pack->operands) {
       require(operand.is_callers(), "a packing step has only inputs and an output");
       operands.push_back(operand.space == Space::output ? place : sources.at(operand.index));
     }
-    const auto task = prepare(*weight.pack, {});
-    device_.execute([&](Stream stream) { task->launch(operands, stream); });
+    device_.execute([&](Stream stream) { packers[i]->launch(operands, stream); });
   }
 }
 
@@ -81,13 +90,14 @@ std::shared_ptr<const Schedule> Executable::schedule(const Bindings& sizes) cons
   return std::make_shared<const Schedule>(std::move(schedule));
 }
 
-std::vector<Launch> Executable::launches(const Schedule& schedule, std::byte* arena) const {
+std::vector<Launch> Executable::launches(const Schedule& schedule, std::byte* arena,
+                                         int32_t* fault) const {
   const auto base = [&](const Operand& operand) {
     switch (operand.space) {
       case Space::buffer: return arena + schedule.memory.offsets.at(operand.index);
       case Space::workspace: return arena + schedule.memory.activations;
       case Space::weight: return weights_.get() + weight_offsets_.at(operand.index);
-      default: return fault_.get();
+      default: return fault ? reinterpret_cast<std::byte*>(fault) : fault_.get();
     }
   };
   std::vector<Launch> launches;

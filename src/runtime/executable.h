@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/device.h"
+#include "runtime/gate.h"
 #include "runtime/memory_plan.h"
 
 namespace cupola {
@@ -13,7 +14,7 @@ struct Schedule {
   std::vector<std::shared_ptr<const Task>> tasks;  ///< One a step.
 };
 
-/// A plan on its device, with its weights in place. It does not change, so threads share it.
+/// A plan on its device, with its weights in place. Threads share it.
 class Executable {
  public:
   /// A stored tensor's bytes, in host or device memory.
@@ -27,20 +28,27 @@ class Executable {
   [[nodiscard]] Device& device() const { return device_; }
 
   [[nodiscard]] std::shared_ptr<const Schedule> schedule(const Bindings& sizes) const;
-  /// The caller's tensors are still to be patched in.
-  [[nodiscard]] std::vector<Launch> launches(const Schedule& schedule, std::byte* arena) const;
+  /// The caller's tensors are still to be patched in. `fault` stands in for the shared flag.
+  [[nodiscard]] std::vector<Launch> launches(const Schedule& schedule, std::byte* arena,
+                                             int32_t* fault = nullptr) const;
 
   /// Whether a step has met an index out of range since this was last asked.
   [[nodiscard]] bool take_fault() const;
 
+  /// A call holds this while it queues its work.
+  [[nodiscard]] Gate::Pass admit() const { return gate_.enter(); }
+  /// Waits for the calls in flight, then writes new weights over the old, where recorded graphs
+  /// find them too. If it runs out of memory, nothing has changed.
+  void replace_weights(const Stored& stored);
+
  private:
   [[nodiscard]] std::shared_ptr<const Task> prepare(const Step& step, const Bindings& sizes) const;
-  void load_weights(const Stored& stored);
 
   Plan plan_;
   Binaries binaries_;
   Device& device_;
   std::shared_ptr<const Schedule> usual_;  ///< Also keeps the code loaded.
+  mutable Gate gate_;
   Memory fault_;
   Ints weight_offsets_;
   Memory weights_;  ///< Last, so that it is released first: that waits for calls in flight.

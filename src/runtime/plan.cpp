@@ -47,4 +47,22 @@ void from_json(const Json& json, Weight& weight) {
   if (json.contains("pack")) weight.pack = json["pack"].get<Step>();
 }
 
+void to_json(Json& json, const Plan& plan) {
+  json = {{"target", plan.target},     {"inputs", plan.inputs},
+          {"outputs", plan.outputs},   {"input_names", plan.input_names},
+          {"usual", plan.usual},       {"weights", plan.weights},
+          {"variants", plan.variants}, {"overwrites", plan.overwrites}};
+}
+
+void from_json(const Json& json, Plan& plan) {
+  json.at("target").get_to(plan.target);
+  json.at("inputs").get_to(plan.inputs);
+  json.at("outputs").get_to(plan.outputs);
+  json.at("input_names").get_to(plan.input_names);
+  json.at("usual").get_to(plan.usual);
+  json.at("weights").get_to(plan.weights);
+  json.at("variants").get_to(plan.variants);
+  plan.overwrites = json.value("overwrites", Overwrites());
+}
+
 }  // namespace cupola

@@ -78,6 +78,10 @@ struct Variant {
   int64_t workspace = 0;
 };
 
+/// For each output that is written over an input of the same type, that input. A call is given
+/// one address for both.
+using Overwrites = std::map<int, int>;
+
 struct Plan {
   Target target;
   std::vector<Type> inputs, outputs;
@@ -85,6 +89,7 @@ struct Plan {
   Bindings usual;  ///< The sizes that it was tuned at.
   std::vector<Weight> weights;
   std::vector<Variant> variants;
+  Overwrites overwrites = {};
 
   /// The first variant whose guard admits `sizes`.
   [[nodiscard]] const Variant& variant(const Bindings& sizes) const;
@@ -97,13 +102,13 @@ void to_json(Json& json, const Operand& operand);
 void from_json(const Json& json, Operand& operand);
 void to_json(Json& json, const Weight& weight);
 void from_json(const Json& json, Weight& weight);
+void to_json(Json& json, const Plan& plan);
+void from_json(const Json& json, Plan& plan);
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Range, min, max)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Target, architecture, name, multiprocessors, shared_bytes,
                                    libraries)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Note, tactic, ops, modules, sources, microseconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, kind, parameters, operands, code, note)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, guard, steps, buffers, workspace)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, target, inputs, outputs, input_names, usual, weights,
-                                   variants)
 
 }  // namespace cupola
