@@ -1,10 +1,13 @@
 #pragma once
 
-// The 16-bit float formats on the host. Branch-free, so that loops over them vectorise.
+// The element types on the host. The 16-bit floats are branch-free, so that loops vectorise.
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
+
+#include "base/dtype.h"
 
 namespace cupola {
 
@@ -42,5 +45,27 @@ struct BFloat16 {
   }
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
+
+/// compute_type(), for C++ types.
+template <class T>
+using Held = std::conditional_t<std::is_class_v<T>, float, T>;
+
+/// Calls `f` with a value of the type that stores `dtype`.
+template <class Function>
+auto with_type(DType dtype, Function f) {
+  switch (dtype) {
+    case DType::boolean: return f(bool{});
+    case DType::u8: return f(uint8_t{});
+    case DType::i8: return f(int8_t{});
+    case DType::i16: return f(int16_t{});
+    case DType::i32: return f(int32_t{});
+    case DType::i64: return f(int64_t{});
+    case DType::f16: return f(Float16{});
+    case DType::bf16: return f(BFloat16{});
+    case DType::f32: return f(float{});
+    case DType::f64: break;
+  }
+  return f(double{});
+}
 
 }  // namespace cupola

@@ -33,6 +33,10 @@ Ints evaluate(std::span<const Expr> shape, const Bindings& bindings) {
   return sizes;
 }
 
+Shape around_axis(std::span<const Expr> shape, size_t axis) {
+  return {element_count(shape.first(axis)), shape[axis], element_count(shape.subspan(axis + 1))};
+}
+
 Expr flatten(std::span<const Expr> coordinates, std::span<const Expr> shape) {
   Expr position;
   for (size_t axis = 0; axis < shape.size(); ++axis) {

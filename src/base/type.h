@@ -20,6 +20,9 @@ bool is_dense(std::span<const Expr> strides, std::span<const Expr> shape);
 Ints evaluate(std::span<const Expr> shape, const Bindings& bindings = {});
 inline Shape to_shape(const Ints& sizes) { return {sizes.begin(), sizes.end()}; }
 
+/// `shape` as three axes: those before `axis`, itself, and those after it.
+Shape around_axis(std::span<const Expr> shape, size_t axis);
+
 /// A position in row-major order, and its coordinates.
 Expr flatten(std::span<const Expr> coordinates, std::span<const Expr> shape);
 Shape unflatten(Expr position, std::span<const Expr> shape);

@@ -6,7 +6,7 @@
 namespace cupola::cpu {
 
 const Backend& backend() {
-  static const std::array tactics{kGeneric, kMatmul, kConvolution, kAttention};
+  static const std::array tactics{kGeneric, kMatmul, kConvolution, kAttention, kScan, kSort};
   static const Backend backend{
       .tactics = tactics, .generic = generic_step, .compile = nullptr, .is_timed = false};
   return backend;

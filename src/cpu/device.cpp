@@ -33,6 +33,8 @@ class Host final : public Device {
     if (step.kind == "cpu.convolution") return prepare_convolution(step.parameters, sizes);
     if (step.kind == "cpu.depthwise") return prepare_depthwise(step.parameters, sizes);
     if (step.kind == "cpu.attention") return prepare_attention(step.parameters, sizes);
+    if (step.kind == "cpu.scan") return prepare_scan(step.parameters, sizes);
+    if (step.kind == "cpu.sort") return prepare_sort(step.parameters, sizes);
     fail<EngineFileError>(
         "the engine has a step of kind '{}', which this version of Cupola cannot run on the CPU: "
         "upgrade Cupola, or compile the model again",

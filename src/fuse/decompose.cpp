@@ -1,5 +1,8 @@
 #include "fuse/decompose.h"
 
+#include <algorithm>
+
+#include "fuse/group.h"
 #include "ir/rewrite.h"
 
 namespace cupola {
@@ -29,10 +32,33 @@ Value rms_norm(Builder& b, Value x, const Ints& axes, double epsilon) {
   return with_row(b, Op::mul, x, b.add(Op::rsqrt, {padded}));
 }
 
+Value concat_as_tree(Builder& b, const Values& parts, int64_t axis) {
+  if (parts.size() <= kMostParts) return b.concat(parts, axis);
+  Values joined;
+  for (auto first = parts.begin(); first != parts.end();) {
+    const auto end = first + std::min<ptrdiff_t>(kMostParts, parts.end() - first);
+    joined.push_back(b.concat({std::exchange(first, end), end}, axis));
+  }
+  return concat_as_tree(b, joined, axis);
+}
+
+/// Copies the indices and updates that are views of what a scatter writes to.
+Value apart_from_base(Builder& b, const Node& scatter) {
+  Values operands = scatter.operands;
+  const Value base = base_of(b.graph(), scatter);
+  for (Value& operand : std::span(operands).subspan(1)) {
+    if (source_of(b.graph(), operand) == base) operand = b.add(Op::copy, {operand});
+  }
+  return b.clone(scatter, operands);
+}
+
 }  // namespace
 
 Graph decompose(const Graph& graph) {
   return rewrite(graph, [](Rewriter& b, const Node& node) -> std::optional<Value> {
+    if (node.op == Op::overwrite) return node.operands[1];
+    if (node.op == Op::concat) return concat_as_tree(b, node.operands, node.integer("axis"));
+    if (node.op == Op::scatter) return apart_from_base(b, node);
     if (category(node.op) != Category::composite) return std::nullopt;
     const Ints axes = node.ints("axes");
     Value x = b.cast(node.operands[0], compute_type(node.type.dtype));

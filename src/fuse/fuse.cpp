@@ -1,31 +1,39 @@
 #include "fuse/fuse.h"
 
+#include <algorithm>
+
 #include "fuse/decompose.h"
 #include "fuse/group.h"
+#include "fuse/in_place.h"
 #include "ir/analysis.h"
 #include "ir/builder.h"
 
 namespace cupola {
 
 Partition::Partition(const Graph& graph) : graph_(decompose(graph)) {
-  // An output that is an input, a weight, a view or another output still needs memory of its own.
-  Builder builder(graph_);
-  Values stored;
+  for (int i = 0; i < std::ssize(graph.outputs); ++i) {
+    const Node& output = graph[graph.outputs[i]];
+    if (output.op != Op::overwrite) continue;
+    overwrites_[i] = static_cast<int>(graph[output.operands[0]].integer("index"));
+  }
+  // Overwrites choose first, as what they store may be large.
+  for (const auto& [output, input] : overwrites_) store(output);
   for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
-    Value& output = graph_.outputs[i];
-    if (graph_[output].type.elements() == 0) continue;
-    Value source = look_through_reshapes(graph_, output);
-    const Node& node = graph_[source];
-    if (node.operands.empty() || is_repeated(graph_, node) || outputs_.contains(source)) {
-      builder.origin = node.origin;
-      source = builder.add(Op::copy, {source});
-      output = builder.reshape(source, graph_[output].type.shape);
-    }
-    outputs_[source] = i;
-    stored.push_back(source);
+    if (!overwrites_.contains(i)) store(i);
   }
 
-  members_ = group(graph_, stored);
+  Values stored;
+  for (const auto& [value, output] : outputs_) stored.push_back(value);
+  InPlace in_place(graph_, group(graph_, stored), stored);
+  for (Value value : stored) {
+    const auto overwrite = overwrites_.find(outputs_[value]);
+    if (overwrite == overwrites_.end()) continue;
+    outputs_.erase(value);
+    outputs_[in_place.overwrite(graph_.inputs[overwrite->second], value)] = overwrite->first;
+  }
+  members_ = in_place.groups();
+  homes_ = in_place.homes();
+
   region_of_.assign(graph_.size(), -1);
   last_reader_.assign(graph_.size(), -1);
   for (int region = 0; region < size(); ++region) {
@@ -35,6 +43,20 @@ Partition::Partition(const Graph& graph) : graph_(decompose(graph)) {
         last_reader_[source_of(graph_, operand)] = region;
     }
   }
+}
+
+void Partition::store(int output) {
+  Value source = look_through_reshapes(graph_, graph_.outputs[output]);
+  const Node& node = graph_[source];
+  const bool is_there = overwrites_.contains(output) && source == graph_.inputs[overwrites_[output]];
+  if (is_there || node.type.elements() == 0) return;
+  // An output that is an input, a weight, a view or another output still needs memory of its own.
+  if (node.operands.empty() || is_repeated(graph_, node) || outputs_.contains(source)) {
+    Builder builder(graph_);
+    builder.origin = node.origin;
+    source = builder.add(Op::copy, {source});
+  }
+  outputs_[source] = output;
 }
 
 Site Partition::site(int first, int count) const {
@@ -55,12 +77,24 @@ Site Partition::site(int first, int count) const {
   return site;
 }
 
+bool Partition::is_in_place(const Site& site) const {
+  return std::ranges::any_of(site.outputs, [&](Value output) {
+    return std::ranges::any_of(site.inputs, [&](Value v) { return home(v) == home(output); });
+  });
+}
+
+Value Partition::home(Value value) const {
+  const auto found = homes_.find(value);
+  return found == homes_.end() ? value : found->second;
+}
+
 std::optional<int> Partition::output_of(Value value) const {
   const auto found = outputs_.find(value);
   return found == outputs_.end() ? std::nullopt : std::optional(found->second);
 }
 
 Storage Partition::storage(Value value) const {
+  value = home(value);
   if (graph_[value].op == Op::weight) return Storage::weight;
   const bool is_callers = graph_[value].op == Op::input || outputs_.contains(value);
   return is_callers ? Storage::caller : Storage::arena;

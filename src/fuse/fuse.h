@@ -17,17 +17,24 @@ class Partition {
  public:
   explicit Partition(const Graph& graph);
 
-  /// The graph that sites refer to. Each output is a reshape of a value of its own that some
-  /// region writes, unless it is empty.
+  /// The graph that sites refer to.
   [[nodiscard]] const Graph& graph() const { return graph_; }
   /// How many regions there are. They are numbered in the order that they run.
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   /// The `count` regions from `first` on, as one.
   [[nodiscard]] Site site(int first, int count = 1) const;
+  /// Whether a site writes memory that it reads. That is safe for one region, and not for a run.
+  [[nodiscard]] bool is_in_place(const Site& site) const;
+  /// The value that stands for the memory that `value` is in: most often itself.
+  [[nodiscard]] Value home(Value value) const;
+  /// By output: the input whose memory it is.
+  [[nodiscard]] const std::map<int, int>& overwrites() const { return overwrites_; }
   /// Which output of the graph `value` is stored in, if any.
   [[nodiscard]] std::optional<int> output_of(Value value) const;
 
  private:
+  /// Picks the value that is written as an output, unless there is nothing to write.
+  void store(int output);
   [[nodiscard]] Storage storage(Value value) const;
 
   Graph graph_;
@@ -35,6 +42,8 @@ class Partition {
   std::vector<int> region_of_;    ///< By value; -1 for leaves and for what every reader repeats.
   std::vector<int> last_reader_;  ///< By value: the last region that reads it.
   std::map<Value, int> outputs_;
+  std::map<Value, Value> homes_;
+  std::map<int, int> overwrites_;
 };
 
 }  // namespace cupola

@@ -83,7 +83,9 @@ class Grouping {
   /// Whether `value` can be computed in `group`, the latest that it depends on.
   [[nodiscard]] bool can_follow(Value value, int group) const {
     const Node& node = graph_[value];
-    if (!has_room(group) || is_repeated(graph_, node)) return false;
+    if (!has_room(group) || is_repeated(graph_, node) || head(group).op == Op::scatter) {
+      return false;
+    }
     if (node.op == Op::reduce) {
       if (is_anchored(group) || node.sizes("axes") != head(group).sizes("axes") ||
           graph_[node.operands[0]].type.shape != swept_shape(group)) {
@@ -131,20 +133,32 @@ class Grouping {
       start_group(value);
       reads = {{group_of_[value]}};
     }
-    for (Read read : reads) {
-      if (category(node.op) != Category::scalar && node.op != Op::reduce)
-        read.path.push_back(value);
-      for (Value operand : node.operands) reads_[operand].insert(read);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const bool keeps_coordinates = category(node.op) == Category::scalar ||
+                                     node.op == Op::reduce || (node.op == Op::gather && i > 0);
+      for (Read read : reads) {
+        if (!keeps_coordinates) read.path.push_back(value);
+        reads_[node.operands[i]].insert(std::move(read));
+      }
     }
   }
 
   /// Whether `value` can be computed where it is read, and never stored.
   [[nodiscard]] bool can_precede(Value value) const {
     const std::set<Read>& reads = reads_[value];
-    if (stored_.contains(value) || reads.empty()) return false;
+    const Values& operands = graph_[value].operands;
+    if (stored_.contains(value) || reads.empty() || operands.size() >= kMostParts) return false;
     const int group = reads.begin()->group;
     if (reads.rbegin()->group != group || !has_room(group)) return false;
-    if (!is_anchored(group)) return reads.size() <= kMostRecomputations;
+    if (head(group).op == Op::scatter) {
+      // To work in place, it must not read what it is writing.
+      const Value base = base_of(graph_, head(group));
+      const auto is_base = [&](Value operand) { return source_of(graph_, operand) == base; };
+      if (value == base || std::ranges::any_of(operands, is_base)) return false;
+    }
+    if (!is_anchored(group) || head(group).op == Op::scatter) {
+      return reads.size() <= kMostRecomputations;
+    }
     // A tactic may have to store an anchor's operand, which must then be no larger than this.
     const auto expands = [&](Value view) { return graph_[view].op == Op::broadcast; };
     return reads.size() == 1 && std::ranges::none_of(reads.begin()->path, expands);
@@ -196,6 +210,10 @@ Value source_of(const Graph& graph, Value value) {
   return look_through(graph, value, [&](const Node& node) {
     return !node.operands.empty() && is_repeated(graph, node);
   });
+}
+
+Value base_of(const Graph& graph, const Node& scatter) {
+  return look_through_reshapes(graph, scatter.operands[0]);
 }
 
 std::vector<Values> group(const Graph& graph, const Values& stored) {

@@ -11,6 +11,13 @@ bool is_repeated(const Graph& graph, const Node& node);
 /// The first node under `value` that is a leaf, or is not repeated.
 Value source_of(const Graph& graph, Value value);
 
+/// The value whose memory a scatter could update in place.
+Value base_of(const Graph& graph, const Node& scatter);
+
+/// A concat reads every operand for each element, so one with this many is a kernel of its own,
+/// and one with more is made of such.
+constexpr size_t kMostParts = 32;
+
 /// Decides what shares a kernel. Each node that is neither a leaf nor repeated is in one group,
 /// and a group comes after those that it reads. `stored` values must end up in memory.
 std::vector<Values> group(const Graph& graph, const Values& stored);

@@ -14,7 +14,7 @@ using Kind = Instruction::Kind;
 using Guards = std::vector<Expr>;
 
 bool sweeps_columns(const Node& node) {
-  return node.op == Op::reduce || category(node.op) == Category::anchor;
+  return node.op == Op::reduce || (category(node.op) == Category::anchor && node.op != Op::scatter);
 }
 
 /// Whether a 16-bit operand's rounding can change the result by more than a rounding.
@@ -50,9 +50,13 @@ class Lowering {
     for (Value input : graph_.inputs) program_.inputs.push_back(graph_[input].type.dtype);
     for (Value output : graph_.outputs) {
       const Type& type = graph_[output].type;
+      program_.outputs.push_back(type.dtype);
+      if (graph_[output].op == Op::scatter) {
+        program_.stores.push_back(scatter(graph_[output]));
+        continue;
+      }
       const Shape& where = type.shape == row_shape_ ? row_coordinates_ : full_coordinates_;
       require(type.shape == row_shape_ || type.shape == full_shape_, "a region's outputs differ");
-      program_.outputs.push_back(type.dtype);
       program_.stores.push_back({at(output, where, {}), flatten(where, type.shape)});
     }
     return std::move(program_);
@@ -63,7 +67,9 @@ class Lowering {
 
   void choose_domain() {
     const auto head = std::ranges::find_if(graph_.nodes, sweeps_columns);
-    row_shape_ = head == graph_.nodes.end() ? shape(graph_.outputs.at(0)) : head->type.shape;
+    Value written = graph_.outputs.at(0);
+    if (graph_[written].op == Op::scatter) written = graph_[written].operands.back();
+    row_shape_ = head == graph_.nodes.end() ? shape(written) : head->type.shape;
     program_.row_shape = full_shape_ = row_shape_;
     Ints axes;
     if (head != graph_.nodes.end()) {
@@ -187,22 +193,46 @@ class Lowering {
     return result ? *result : literal(zero(node.type.dtype), node.type.dtype);
   }
 
+  [[nodiscard]] bool is_within(int index, Expr size) const {
+    const Instruction& given = program_.code[index];
+    return given.kind == Kind::index && bounds({given.position}, {size}).empty();
+  }
+
+  /// The instruction `index` as a coordinate along an axis of `size`, checked if need be.
+  Expr coordinate(int index, Expr size, const Guards& guards) {
+    if (is_within(index, size)) return program_.code[index].position;
+    const Expr bound = Expr::index(fmt::format("index{}", program_.code.size()), size);
+    emit({.kind = Kind::bind,
+          .dtype = DType::i64,
+          .operands = {index},
+          .position = bound,
+          .guards = guards});
+    return bound;
+  }
+
+  Store scatter(const Node& node) {
+    const Shape& to = node.type.shape;
+    Shape destination;
+    int is_inside = literal(int64_t{1}, DType::boolean);
+    for (size_t axis = 0; axis < to.size(); ++axis) {
+      const int index = at(node.operands[axis + 1], row_coordinates_, {});
+      destination.push_back(coordinate(index, to[axis], {}));
+      if (is_within(index, to[axis])) continue;
+      const int size = emit({.kind = Kind::index, .dtype = DType::i64, .position = to[axis]});
+      for (int test : {apply(Op::le, DType::boolean, {literal(int64_t{0}, DType::i64), index}),
+                       apply(Op::lt, DType::boolean, {index, size})}) {
+        is_inside = apply(Op::bit_and, DType::boolean, {is_inside, test});
+      }
+    }
+    return {at(node.operands.back(), row_coordinates_, {}), flatten(destination, to),
+            Store::Scatter{parse_op(node.text("combine")), is_inside}};
+  }
+
   int gather(const Node& node, const Shape& where, Guards guards) {
     const Shape& from = shape(node.operands[0]);
     Shape source;
     for (size_t axis = 0; axis < from.size(); ++axis) {
-      const int index = at(node.operands[axis + 1], where, guards);
-      const Instruction& given = program_.code[index];
-      if (given.kind == Kind::index && bounds({given.position}, {from[axis]}).empty()) {
-        source.push_back(given.position);
-        continue;
-      }
-      source.push_back(Expr::index(fmt::format("index{}", program_.code.size()), from[axis]));
-      emit({.kind = Kind::bind,
-            .dtype = DType::i64,
-            .operands = {index},
-            .position = source.back(),
-            .guards = guards});
+      source.push_back(coordinate(at(node.operands[axis + 1], where, guards), from[axis], guards));
     }
     for (Expr size : from) {
       if (size.range().min == 0) guards.push_back(size - 1);  // Clamping needs one element.
@@ -248,6 +278,12 @@ class Lowering {
 };
 
 }  // namespace
+
+bool has_program(const Graph& graph) {
+  return std::ranges::none_of(graph.nodes, [](const Node& node) {
+    return node.op == Op::attention || node.op == Op::scan || node.op == Op::sort;
+  });
+}
 
 Program lower(const Graph& graph) { return Lowering(graph).run(); }
 

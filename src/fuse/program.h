@@ -35,10 +35,17 @@ struct Instruction {
 struct Store {
   int value;
   Expr position;
+
+  /// Rows may meet at an element, and the output's other elements stay as they were.
+  struct Scatter {
+    Op combine;     ///< Of what the element holds and the value; `copy` gives the value.
+    int condition;  ///< The instruction that says whether to write at all.
+  };
+  std::optional<Scatter> scatter = {};
 };
 
 /// Runs once for each `row`. What depends on `column` runs for each column within it. A program
-/// with no reduction has one column. Rows are independent.
+/// with no reduction has one column. Rows are independent, but for a scatter.
 struct Program {
   Shape row_shape, column_shape;  ///< The axes that the two indices run through, row-major.
   Expr row, column;
@@ -53,7 +60,11 @@ struct Program {
 
 inline Expr extent(Expr index) { return index.operands()[0]; }
 
-/// Lowers a region's graph. A matmul, convolution or pool becomes a reduction; attention cannot.
+/// Whether a region's graph can be lowered: attention, scans and sorts cannot.
+bool has_program(const Graph& graph);
+
+/// Lowers a region's graph. A matmul, convolution or pool becomes a reduction. A scatter has a row
+/// for each update, and expects its output to hold its first operand.
 Program lower(const Graph& graph);
 
 /// What a reduction with `op` starts from.

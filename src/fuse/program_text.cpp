@@ -39,8 +39,10 @@ std::string format_as(const Program& program) {
     text += '\n';
   }
   for (size_t i = 0; i < program.stores.size(); ++i) {
-    text +=
-        fmt::format("out{}[{}] = v{}\n", i, program.stores[i].position, program.stores[i].value);
+    const auto& [value, position, scatter] = program.stores[i];
+    text += fmt::format("out{}[{}] = v{}", i, position, value);
+    if (scatter) text += fmt::format(" by {} if v{}", scatter->combine, scatter->condition);
+    text += '\n';
   }
   return text;
 }
@@ -60,8 +62,11 @@ void to_json(Json& json, const Program& program) {
                             {"position", x.position},
                             {"guards", x.guards}});
   }
-  for (const Store& store : program.stores) {
-    json["stores"].push_back({{"value", store.value}, {"position", store.position}});
+  for (const auto& [value, position, scatter] : program.stores) {
+    Json& store = json["stores"].emplace_back(Json{{"value", value}, {"position", position}});
+    if (!scatter) continue;
+    store["combine"] = format_as(scatter->combine);
+    store["condition"] = scatter->condition;
   }
 }
 
@@ -82,6 +87,9 @@ void from_json(const Json& json, Program& program) {
   }
   for (const Json& store : json.at("stores")) {
     program.stores.push_back({store.at("value"), store.at("position")});
+    if (!store.contains("combine")) continue;
+    program.stores.back().scatter =
+        Store::Scatter{parse_op(store["combine"].get<std::string>()), store.at("condition")};
   }
 }
 

@@ -16,7 +16,9 @@ class Inference {
       case Category::leaf: return leaf();
       case Category::scalar: return scalar();
       case Category::view: return {in(0).dtype, view()};
-      case Category::movement: return {in(0).dtype, node_.op == Op::concat ? concat() : gather()};
+      case Category::movement:
+        if (node_.op == Op::overwrite) return overwrite();
+        return {in(0).dtype, node_.op == Op::concat ? concat() : indexed(count())};
       case Category::reduction: return {in(0).dtype, reduced()};
       case Category::composite:
         expect(is_float(in(0).dtype) && reduced().size() == in(0).shape.size(), "a float");
@@ -24,6 +26,9 @@ class Inference {
       case Category::anchor: break;
     }
     if (node_.op == Op::pool) return {in(0).dtype, pool()};
+    if (node_.op == Op::scan) return scan();
+    if (node_.op == Op::sort) return sort();
+    if (node_.op == Op::scatter) return scatter();
     expect(count() > 1 && in(0).dtype == in(1).dtype, "operands of one dtype");
     if (node_.op == Op::matmul) return {in(0).dtype, matmul()};
     return {in(0).dtype, node_.op == Op::convolution ? convolution() : attention()};
@@ -123,12 +128,39 @@ class Inference {
     return shape;
   }
 
-  [[nodiscard]] Shape gather() const {
-    expect(count() > 1 && count() == in(0).rank() + 1, "one index an axis");
-    for (int i = 1; i < count(); ++i) {
+  /// The shape of the indices, which are the operands from the second up to `end`.
+  [[nodiscard]] Shape indexed(int end) const {
+    expect(end > 1 && end == in(0).rank() + 1, "one index an axis");
+    for (int i = 1; i < end; ++i) {
       expect(in(i) == Type{DType::i64, in(1).shape}, "i64 indices of one shape");
     }
     return in(1).shape;
+  }
+
+  void expect_combine(std::initializer_list<Op> allowed) const {
+    expect(std::ranges::count(allowed, parse_op(node_.text("combine"))) > 0, "another combine");
+  }
+
+  [[nodiscard]] Type scatter() const {
+    expect(in(count() - 1) == Type{in(0).dtype, indexed(count() - 1)}, "an update an index");
+    expect_combine({Op::copy, Op::add, Op::mul, Op::min, Op::max});
+    return in(0);
+  }
+
+  [[nodiscard]] Type scan() const {
+    (void)axis(in(0).rank());
+    expect_combine({Op::add, Op::mul, Op::min, Op::max});
+    return in(0);
+  }
+
+  [[nodiscard]] Type sort() const {
+    expect(in(0).rank() > 0, "an axis");
+    return {DType::i64, in(0).shape};
+  }
+
+  [[nodiscard]] Type overwrite() const {
+    expect(graph_[node_.operands[0]].op == Op::input && in(0) == in(1), "an input of its type");
+    return in(0);
   }
 
   [[nodiscard]] Shape reduced() const {

@@ -44,6 +44,19 @@ enum class Typing : uint8_t {
   X(log1p,        scalar,     1, floating,  "") \
   X(sin,          scalar,     1, floating,  "") \
   X(cos,          scalar,     1, floating,  "") \
+  X(tan,          scalar,     1, floating,  "") \
+  X(asin,         scalar,     1, floating,  "") \
+  X(acos,         scalar,     1, floating,  "") \
+  X(atan,         scalar,     1, floating,  "") \
+  X(sinh,         scalar,     1, floating,  "") \
+  X(cosh,         scalar,     1, floating,  "") \
+  X(asinh,        scalar,     1, floating,  "") \
+  X(acosh,        scalar,     1, floating,  "") \
+  X(atanh,        scalar,     1, floating,  "") \
+  X(erfc,         scalar,     1, floating,  "") \
+  X(exp2,         scalar,     1, floating,  "") \
+  X(log2,         scalar,     1, floating,  "") \
+  X(log10,        scalar,     1, floating,  "") \
   X(tanh,         scalar,     1, floating,  "") \
   X(erf,          scalar,     1, floating,  "") \
   X(sigmoid,      scalar,     1, floating,  "") \
@@ -59,11 +72,15 @@ enum class Typing : uint8_t {
   X(div,          scalar,     2, any,       "") \
   X(rem,          scalar,     2, any,       "") \
   X(pow,          scalar,     2, floating,  "") \
+  X(atan2,        scalar,     2, floating,  "") \
+  X(copysign,     scalar,     2, floating,  "") \
   X(min,          scalar,     2, any,       "") \
   X(max,          scalar,     2, any,       "") \
   X(bit_and,      scalar,     2, integral,  "") \
   X(bit_or,       scalar,     2, integral,  "") \
   X(bit_xor,      scalar,     2, integral,  "") \
+  X(shift_left,   scalar,     2, integral,  "") \
+  X(shift_right,  scalar,     2, integral,  "") \
   X(eq,           scalar,     2, predicate, "") \
   X(ne,           scalar,     2, predicate, "") \
   X(lt,           scalar,     2, predicate, "") \
@@ -77,6 +94,7 @@ enum class Typing : uint8_t {
   X(unfold,       view,       1, custom,    "dilations strides") \
   X(concat,       movement,  -1, custom,    "axis") \
   X(gather,       movement,  -1, custom,    "") \
+  X(overwrite,    movement,   2, custom,    "") \
   X(reduce,       reduction,  1, custom,    "axes combine") \
   X(softmax,      composite,  1, floating,  "axes") \
   X(layer_norm,   composite,  1, floating,  "axes epsilon") \
@@ -84,7 +102,10 @@ enum class Typing : uint8_t {
   X(matmul,       anchor,     2, custom,    "tf32") \
   X(convolution,  anchor,     2, custom,    "dilations groups padding strides tf32") \
   X(attention,    anchor,    -1, custom,    "causal scale tf32") \
-  X(pool,         anchor,     1, custom,    "combine dilations padding strides window")
+  X(pool,         anchor,     1, custom,    "combine dilations padding strides window") \
+  X(scan,         anchor,     1, custom,    "axis combine") \
+  X(sort,         anchor,     1, custom,    "descending") \
+  X(scatter,      anchor,    -1, custom,    "combine ordered")
 // clang-format on
 
 enum class Op : uint8_t {

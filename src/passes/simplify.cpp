@@ -22,6 +22,7 @@ std::optional<Value> without_empty_operands(Builder& b, const Node& node) {
   if (std::erase_if(kept, [&](Value v) { return is_empty(b.type(v)); }) == 0) return std::nullopt;
   if (node.op == Op::concat) return b.concat(kept, node.integer("axis"));
   if (node.op == Op::gather) return std::nullopt;  // Every index is a fault, to be reported.
+  if (node.op == Op::scatter) return node.operands[0];
   if (!node.attributes.contains("combine")) return b.literal(0, node.type);
   const Scalar start = identity(parse_op(node.text("combine")), node.type.dtype);
   return b.add(Op::literal, {}, {{"value", std::visit([](auto v) { return Attribute(v); }, start)}},
@@ -96,7 +97,7 @@ std::optional<Value> share_matrix(Builder& b, const Node& node) {
 
 Graph simplify(const Graph& graph, const PassContext& /*context*/) {
   return rewrite(graph, [](Rewriter& b, const Node& node) -> std::optional<Value> {
-    if (node.op == Op::input) return std::nullopt;
+    if (node.op == Op::input || node.op == Op::overwrite) return std::nullopt;
     if (is_empty(node.type)) return b.literal(0, node.type);
     if (const auto result = without_empty_operands(b, node)) return result;
     if (category(node.op) == Category::view) return simplest_view(b, node);

@@ -7,6 +7,11 @@ namespace {
 
 using Space = Operand::Space;
 
+bool copies_onto_itself(const Step& step) {
+  return step.note.ops == std::vector<std::string>{"copy"} && step.operands.size() == 2 &&
+         step.operands[0] == step.operands[1];
+}
+
 }  // namespace
 
 Linker::Linker(const Partition& partition, const Target& target, const Bindings& usual)
@@ -16,6 +21,7 @@ Linker::Linker(const Partition& partition, const Target& target, const Bindings&
   plan.target = target;
   plan.usual = usual;
   plan.variants.resize(1);
+  plan.overwrites = partition.overwrites();
   for (Value input : graph.inputs) plan.inputs.push_back(graph[input].type);
   for (Value output : graph.outputs) plan.outputs.push_back(graph[output].type);
 }
@@ -43,13 +49,14 @@ void Linker::add(const Site& site, const Fragment& fragment, std::string_view ta
       const Operand place = relocate(operand);
       operand = {place.space, place.index, operand.offset};
     }
-    whole.steps.push_back(std::move(step));
+    if (!copies_onto_itself(step)) whole.steps.push_back(std::move(step));
   }
   whole.workspace = std::max(whole.workspace, part.workspace);
   whole_.sources.insert(fragment.sources.begin(), fragment.sources.end());
 }
 
 Operand Linker::place_of(Value value) {
+  value = partition_.home(value);
   const Node& node = partition_.graph()[value];
   if (node.op == Op::input) return {Space::input, static_cast<int>(node.integer("index"))};
   if (const auto output = partition_.output_of(value)) return {Space::output, *output};

@@ -15,21 +15,6 @@ namespace {
 constexpr int64_t kPattern = 131'071;
 constexpr int64_t kWindows = 16, kWindow = 4096;
 
-/// Calls `f` with a value of the C++ type that holds a `dtype`.
-template <class Function>
-auto with_type(DType dtype, Function f) {
-  switch (dtype) {
-    case DType::f16: return f(Float16{});
-    case DType::bf16: return f(BFloat16{});
-    case DType::f32: return f(float{});
-    case DType::f64: return f(double{});
-    case DType::i16: return f(int16_t{});
-    case DType::i32: return f(int32_t{});
-    case DType::i64: return f(int64_t{});
-    default: return f(uint8_t{});
-  }
-}
-
 std::string random_bytes(DType dtype, int64_t count, double scale, std::minstd_rand& generator) {
   std::string bytes(count * size_of(dtype), '\0');
   if (!is_float(dtype) && dtype != DType::boolean) return bytes;
@@ -98,18 +83,14 @@ std::vector<double> Trial::read_back(const Tensor& tensor) {
   const int64_t windows = whole ? 1 : kWindows, width = whole ? tensor.elements : kWindow;
   std::vector<double> values;
   values.reserve(windows * width);
-  with_type(tensor.dtype, [&]<class T>(T) {
+  // A spoilt boolean is no valid bool.
+  with_type(tensor.dtype, [&]<class Stored>(Stored) {
+    using T = std::conditional_t<std::is_same_v<Stored, bool>, uint8_t, Stored>;
     std::vector<T> window(width);
     for (int64_t i = 0; i < windows; ++i) {
       const int64_t first = whole ? 0 : (tensor.elements - width) * i / (windows - 1);
       device_.copy(window.data(), tensor.memory.get() + first * sizeof(T), width * sizeof(T));
-      for (T value : window) {
-        if constexpr (std::is_class_v<T>) {
-          values.push_back(static_cast<float>(value));
-        } else {
-          values.push_back(static_cast<double>(value));
-        }
-      }
+      for (T value : window) values.push_back(static_cast<double>(Held<T>(value)));
     }
   });
   return values;

@@ -75,13 +75,37 @@ void Interpreter::finish_reduction(int value) {
   }
 }
 
-void* Interpreter::address(const Operation& access, int64_t lanes) const {
+void* Interpreter::address(const Operation& access, Line position, int64_t lanes) const {
   const Tensor& tensor = routine_.tensors[access.tensor];
-  const auto [first, step] = lines_[access.position];
+  const auto [first, step] = position;
   const int64_t last = first + step * (lanes - 1);
   require(std::min(first, last) >= 0 && std::max(first, last) < tensor.elements,
           "a program reaches elements {} to {} of a tensor of {}", first, last, tensor.elements);
   return static_cast<std::byte*>(tensors_[access.tensor]) + first * tensor.element_bytes;
+}
+
+void Interpreter::scatter(int value, int64_t lanes) {
+  const Operation& operation = routine_.operations[value];
+  const auto* updates = static_cast<const std::byte*>(results_[operation.operands[0]]);
+  const auto* positions = static_cast<const int64_t*>(results_[operation.operands[1]]);
+  const auto* is_wanted = static_cast<const bool*>(results_[operation.operands[2]]);
+  const Move load = lane_kernels().load(routine_.tensors[operation.tensor].dtype);
+  const int64_t bytes = size_of(operation.dtype);
+  void* own = arrays_[value];
+  // Lanes that go to adjacent elements move together.
+  for (int64_t first = 0, end = 1; first < lanes; first = end++) {
+    if (!is_wanted[first]) continue;
+    while (end < lanes && is_wanted[end] && positions[end] == positions[end - 1] + 1) ++end;
+    const int64_t run = end - first;
+    void* to = address(operation, {positions[first], 1}, run);
+    const void* from = updates + first * bytes;
+    if (operation.loop) {
+      load(own, to, 1, run);
+      operation.loop(own, own, from, nullptr, run);
+      from = own;
+    }
+    operation.move(to, from, 1, run);
+  }
 }
 
 void Interpreter::execute(int value, int64_t lanes) {
@@ -106,9 +130,9 @@ void Interpreter::execute(int value, int64_t lanes) {
         result = operand(0);
       } else if (position.step == 1 &&
                  routine_.tensors[operation.tensor].dtype == operation.dtype) {
-        result = address(operation, lanes);
+        result = address(operation, position, lanes);
       } else {
-        operation.move(own, address(operation, lanes), position.step, lanes);
+        operation.move(own, address(operation, position, lanes), position.step, lanes);
         result = own;
       }
       break;
@@ -130,8 +154,9 @@ void Interpreter::execute(int value, int64_t lanes) {
       break;
     case Kind::reduce: operation.loop(own, own, operand(0), nullptr, lanes); break;
     case Kind::store:
-      operation.move(address(operation, lanes), operand(0), position.step, lanes);
+      operation.move(address(operation, position, lanes), operand(0), position.step, lanes);
       break;
+    case Kind::scatter: scatter(value, lanes); break;
     case Kind::fault:
       if (std::memchr(operand(0), 1, lanes) != nullptr) {
         std::atomic_ref(*static_cast<int32_t*>(tensors_[operation.tensor])) = 1;

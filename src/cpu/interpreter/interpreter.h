@@ -20,7 +20,8 @@ class Interpreter {
   void start_reduction(int value);
   void finish_reduction(int value);
   void execute(int value, int64_t lanes);
-  [[nodiscard]] void* address(const Operation& access, int64_t lanes) const;
+  void scatter(int value, int64_t lanes);
+  [[nodiscard]] void* address(const Operation& access, Line position, int64_t lanes) const;
 
   const Routine& routine_;
   Traversal traversal_;

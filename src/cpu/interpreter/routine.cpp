@@ -219,12 +219,21 @@ class Translator {
 
   void translate(const Store& store, int tensor) {
     if (routine_.tensors[tensor].elements == 0) return;
-    add({.kind = Kind::store,
-         .dtype = dtype(values_[store.value]),
-         .operands = {values_[store.value]},
-         .move = kernels_.store(routine_.tensors[tensor].dtype),
-         .tensor = tensor,
-         .position = routine_.lines.add(store.position)});
+    Operation operation{.kind = store.scatter ? Kind::scatter : Kind::store,
+                        .dtype = dtype(values_[store.value]),
+                        .operands = {values_[store.value]},
+                        .move = kernels_.store(routine_.tensors[tensor].dtype),
+                        .tensor = tensor};
+    if (store.scatter) {
+      const auto [combine, condition] = *store.scatter;
+      operation.operands.push_back(index(store.position));
+      operation.operands.push_back(values_[condition]);
+      if (combine != Op::copy) operation.loop = loop(combine, operation.dtype);
+      routine_.is_serial = true;
+    } else {
+      operation.position = routine_.lines.add(store.position);
+    }
+    add(std::move(operation));
   }
 
   /// Adds `value` to a sweep, after whatever it needs of the same column.
@@ -237,7 +246,7 @@ class Translator {
   }
 
   [[nodiscard]] bool has_effect(int value) const {
-    return kind(value) == Kind::store || kind(value) == Kind::fault;
+    return kind(value) == Kind::store || kind(value) == Kind::scatter || kind(value) == Kind::fault;
   }
 
   void schedule() {

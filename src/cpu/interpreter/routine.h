@@ -23,6 +23,8 @@ struct Operation {
     spread,    ///< Operand 0, which belongs to a row, as each of the row's columns sees it.
     reduce,    ///< `loop` over every column of operand 0, starting from operand 1.
     store,     ///< Writes operand 0 to `tensor` at `position`.
+    scatter,   ///< Lane by lane where operand 2 is true, writes operand 0 to `tensor` at the
+               ///< position that operand 1 gives, combined by `loop`, if any, with what is there.
     fault,     ///< Sets the flag `tensor` if any lane of operand 0 is true.
   };
 
@@ -55,6 +57,7 @@ struct Routine {
   std::vector<Operation> operations;
   std::vector<int> constants;
   std::vector<Stage> stages;
+  bool is_serial = false;  ///< Whether rows must run in order, as they may write one element.
 };
 
 /// `elements` gives the size of each input, and then of each output.

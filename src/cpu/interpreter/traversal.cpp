@@ -56,6 +56,7 @@ Traversal choose_traversal(const Routine& routine) {
     candidates.push_back({row_step, std::min(width, length), length});
   };
   consider(1, widest, routine.rows);
+  if (routine.is_serial) return candidates[0];
   int64_t step = routine.rows;
   for (int64_t size : routine.row_shape) {
     if (size == 1) continue;

@@ -9,28 +9,6 @@
 namespace cupola::cpu::CUPOLA_ISA {
 namespace {
 
-/// compute_type(), for C++ types.
-template <class T>
-using Held = std::conditional_t<std::is_class_v<T>, float, T>;
-
-/// Calls `f` with a value of the type that stores `dtype`.
-template <class Function>
-auto with_type(DType dtype, Function f) {
-  switch (dtype) {
-    case DType::boolean: return f(bool{});
-    case DType::u8: return f(uint8_t{});
-    case DType::i8: return f(int8_t{});
-    case DType::i16: return f(int16_t{});
-    case DType::i32: return f(int32_t{});
-    case DType::i64: return f(int64_t{});
-    case DType::f16: return f(Float16{});
-    case DType::bf16: return f(BFloat16{});
-    case DType::f32: return f(float{});
-    case DType::f64: break;
-  }
-  return f(double{});
-}
-
 template <class T>
 T at(const void* array, int64_t i) {
   return static_cast<const T*>(array)[i];

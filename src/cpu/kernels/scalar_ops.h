@@ -26,6 +26,19 @@ namespace cupola::cpu::CUPOLA_ISA {
   X(log1p,   floating,  std::log1p(a)) \
   X(sin,     floating,  std::sin(a)) \
   X(cos,     floating,  std::cos(a)) \
+  X(tan,     floating,  std::tan(a)) \
+  X(asin,    floating,  std::asin(a)) \
+  X(acos,    floating,  std::acos(a)) \
+  X(atan,    floating,  std::atan(a)) \
+  X(sinh,    floating,  std::sinh(a)) \
+  X(cosh,    floating,  std::cosh(a)) \
+  X(asinh,   floating,  std::asinh(a)) \
+  X(acosh,   floating,  std::acosh(a)) \
+  X(atanh,   floating,  std::atanh(a)) \
+  X(erfc,    floating,  std::erfc(a)) \
+  X(exp2,    floating,  std::exp2(a)) \
+  X(log2,    floating,  std::log2(a)) \
+  X(log10,   floating,  std::log10(a)) \
   X(tanh,    floating,  elementary::tanh(a)) \
   X(erf,     floating,  elementary::erf(a)) \
   X(sigmoid, floating,  1 / (1 + elementary::exp(-a))) \
@@ -41,11 +54,15 @@ namespace cupola::cpu::CUPOLA_ISA {
   X(div,     any,       quotient(a, b)) \
   X(rem,     any,       remainder(a, b)) \
   X(pow,     floating,  std::pow(a, b)) \
+  X(atan2,   floating,  std::atan2(a, b)) \
+  X(copysign, floating, std::copysign(a, b)) \
   X(min,     any,       a < b || is_nan(a) ? a : b) \
   X(max,     any,       a > b || is_nan(a) ? a : b) \
   X(bit_and, integral,  a & b) \
   X(bit_or,  integral,  a | b) \
   X(bit_xor, integral,  a ^ b) \
+  X(shift_left,  integral, is_shift(b) ? wrapping(a) << b : 0) \
+  X(shift_right, integral, is_shift(b) ? a >> b : int64_t{a} >> 63) \
   X(eq,      predicate, a == b) \
   X(ne,      predicate, a != b) \
   X(lt,      predicate, a < b) \
@@ -79,6 +96,12 @@ T magnitude(T a) {
 template <class T>
 T complement(T a) {
   return static_cast<T>(a ^ static_cast<T>(-1));
+}
+
+/// Whether a shift by `count` leaves any bit in place.
+template <std::integral T>
+bool is_shift(T count) {
+  return static_cast<uint64_t>(count) < 8 * sizeof(T);
 }
 
 /// Dividing by it overflows for the least integer.

@@ -1,5 +1,7 @@
 #include "cpu/tactics/anchor.h"
 
+#include "fuse/program.h"
+
 namespace cupola::cpu {
 namespace {
 
@@ -26,7 +28,8 @@ Emitter::Strided copy(Emitter& emitter, Value value, DType dtype) {
 
 std::vector<Proposal> propose_for(Op op, const Problem& problem) {
   const std::optional<Value> anchor = problem.region.anchor(op);
-  if (!anchor || !is_float(problem.region.graph[*anchor].type.dtype)) return {};
+  const Graph& graph = problem.region.graph;
+  if (!anchor || (!is_float(graph[*anchor].type.dtype) && has_program(graph))) return {};
   return {{Json::object(), roofline(problem) + kLaunchMicroseconds}};
 }
 

@@ -7,7 +7,8 @@
 
 namespace cupola::cpu {
 
-/// One proposal if the region's anchor is an `op` on floats, else none.
+/// One proposal if the region's anchor is an `op`, else none. Integers are left to the
+/// interpreter, where it can take them.
 std::vector<Proposal> propose_for(Op op, const Problem& problem);
 
 /// Which axis of a strided operand a task needs to be contiguous.

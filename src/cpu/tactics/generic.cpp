@@ -1,5 +1,7 @@
+#include "cpu/cpu.h"
 #include "cpu/tactics/tactics.h"
 #include "fuse/program.h"
+#include "plan/scatter.h"
 
 namespace cupola::cpu {
 namespace {
@@ -7,12 +9,16 @@ namespace {
 std::vector<Proposal> propose(const Problem& problem) {
   // How far an interpreted anchor is from the peak rate.
   constexpr double kSlowdown = 20;
-  if (problem.region.anchor(Op::attention)) return {};
+  if (!has_program(problem.region.graph)) return {};
   const double slowdown = problem.region.anchors().empty() ? 1 : kSlowdown;
   return {{Json::object(), slowdown * (roofline(problem) + kLaunchMicroseconds)}};
 }
 
-void build(const Problem& /*problem*/, const Json& /*config*/, Emitter& /*emitter*/) {}
+void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
+  if (!problem.region.anchor(Op::scatter)) return;
+  copy_base(backend(), problem, emitter);
+  apply_updates(backend(), problem, emitter);
+}
 
 }  // namespace
 

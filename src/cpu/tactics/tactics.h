@@ -4,11 +4,13 @@
 
 namespace cupola::cpu {
 
-/// Interprets the region's scalar program. Takes anything but attention.
+/// Interprets the region's scalar program. Takes any region that has one.
 extern const Tactic kGeneric;
 Step generic_step(const Graph& graph, const Problem& problem, Sources& sources);
 
 /// These run a float anchor alone, and leave the work around it to generic steps.
 extern const Tactic kMatmul, kConvolution, kAttention;
+/// These take any dtype.
+extern const Tactic kScan, kSort;
 
 }  // namespace cupola::cpu

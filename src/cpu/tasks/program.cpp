@@ -16,10 +16,12 @@ class ProgramTask final : public Task {
     const int64_t elements =
         routine_.columns * (traversal_.is_along_columns() ? 1 : traversal_.width);
     const int64_t cycles = elements * std::ssize(routine_.operations) / kOperationsInCycle;
-    parallel_ranges(strip_count(routine_, traversal_), cycles, [&](int64_t begin, int64_t end) {
+    const auto run = [&](int64_t begin, int64_t end) {
       Interpreter interpreter(routine_, traversal_, operands);
       for (int64_t i = begin; i < end; ++i) interpreter.run(strip_at(routine_, traversal_, i));
-    });
+    };
+    const int64_t strips = strip_count(routine_, traversal_);
+    routine_.is_serial ? run(0, strips) : parallel_ranges(strips, cycles, run);
   }
 
  private:

@@ -1,7 +1,8 @@
 #pragma once
 
 // The kinds of step that the CPU runs. Engine files hold these names and parameters, so they may
-// only be added to. Sizes and strides are expressions, in elements. A `dtype` is f32 or f64.
+// only be added to. Sizes and strides are expressions, in elements. A `dtype` is f32 or f64,
+// unless more is said.
 
 #include "runtime/device.h"
 
@@ -29,6 +30,14 @@ std::shared_ptr<const Task> prepare_depthwise(const Json& parameters, const Bind
 /// but the result. The last axes of q, k and v are contiguous. The mask has `dtype` and is added,
 /// unless `boolean_mask`.
 std::shared_ptr<const Task> prepare_attention(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.scan": along the middle axis of `shape`, from one dense operand to the other. Has
+/// `combine`, and any `dtype`.
+std::shared_ptr<const Task> prepare_scan(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.sort": the IR's op on a dense matrix of `shape`. Has `descending`, and a `dtype` that may
+/// be i64.
+std::shared_ptr<const Task> prepare_sort(const Json& parameters, const Bindings& sizes);
 
 inline Ints evaluate_at(const Json& shape, const Bindings& sizes) {
   return evaluate(shape.get<Shape>(), sizes);

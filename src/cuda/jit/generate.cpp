@@ -49,6 +49,7 @@ class Generator {
     for (size_t i = 0; i < kernel.sizes.size(); ++i)
       parameters.push_back(fmt::format("i64 given{}", i));
 
+    if (program_.stores[0].scatter) out_.line("#include \"scatter.cuh\"");
     out_.line("#include \"overlap.cuh\"\n#include \"reduce.cuh\"\n#include \"scalar.cuh\"\n");
     out_.line("using Index = {};", printer_.index_type());
     out_.line("using Threads = Teams<{}, {}, {}>;\n", mapping_.threads, mapping_.team,

@@ -203,20 +203,29 @@ void Printer::assign(int instruction) {
 }
 
 void Printer::store(int output) {
-  const auto [stored, position] = program_.stores[output];
+  const Store& store = program_.stores[output];
+  const auto& scatter = store.scatter;
   const DType dtype = program_.outputs[output];
+  const std::string stored = value(store.value);
+  const std::string only_if = scatter ? fmt::format("if ({}) ", value(scatter->condition)) : "";
+  const bool combines = scatter && scatter->combine != Op::copy;
+  const bool lanes_differ = combines || (scatter && by_lane_(scatter->condition));
   Names temporaries;
-  if (const auto start = run_start(position)) {
-    out_.block("", [&, stored = stored] {
+  if (const auto start = run_start(store.position); start && !lanes_differ) {
+    out_.block("", [&] {
       out_.line("{} stored[{}];", compute_type(dtype), width_);
-      for_lanes(true, [&] { out_.line("stored[lane] = {};", value(stored)); });
-      out_.line("store_run(out{} + ({}), stored);", output, index(*start, &temporaries));
+      for_lanes(true, [&] { out_.line("stored[lane] = {};", stored); });
+      out_.line("{}store_run(out{} + ({}), stored);", only_if, output, index(*start, &temporaries));
     });
     return;
   }
-  for_lanes(by_lane_(position) || by_lane_(stored), [&, stored = stored, position = position] {
-    out_.line("out{}[{}] = narrow<{}>({});", output, index(position, &temporaries), dtype,
-              value(stored));
+  for_lanes(lanes_differ || by_lane_(store.position) || by_lane_(store.value), [&] {
+    const std::string to = fmt::format("out{}[{}]", output, index(store.position, &temporaries));
+    if (combines) {
+      out_.line("{}atomic::{}(&{}, {});", only_if, scatter->combine, to, stored);
+    } else {
+      out_.line("{}{} = narrow<{}>({});", only_if, to, dtype, stored);
+    }
   });
 }
 

@@ -36,7 +36,7 @@ Subgraph arrange(const Region& region, Emitter& emitter) {
 }
 
 std::vector<Proposal> propose(const Problem& problem) {
-  if (problem.region.anchor(Op::attention)) return {};
+  if (!has_program(problem.region.graph) || problem.region.anchor(Op::scatter)) return {};
   Emitter rehearsal(backend(), problem);
   const Program program = lower(arrange(problem.region, rehearsal).graph);
 
