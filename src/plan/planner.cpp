@@ -53,6 +53,8 @@ class Planner {
       for (int span : spans) {
         if (first + span > partition_.size()) break;
         Site site = partition_.site(first, span);
+        // One kernel cannot both read a tensor's neighbourhoods and overwrite it.
+        if (span > 1 && partition_.is_in_place(site)) continue;
         const auto [entry, is_new] = known.try_emplace(format_as(site.region), contests_.size());
         if (is_new) contests_.push_back({site.region, span});
         entries_.push_back({std::move(site), first, entry->second});

@@ -167,6 +167,8 @@ void rank(std::span<Contest> contests, const PlanOptions& options, Compiler& com
     contest.ranking = propose(contest.region, contest.span, options);
     std::ranges::stable_sort(contest.ranking, {}, &Candidate::microseconds);
     if (!wants_timings || !options.device || contest.ranking.empty()) continue;
+    // On a trial's indices, which are all zero, a scatter's updates would race.
+    if (contest.region.anchor(Op::scatter)) continue;
 
     Heat& heat = heats.emplace_back(Heat{&contest, reference_for(contest.region, options), {}});
     sources.insert(heat.reference.sources.begin(), heat.reference.sources.end());

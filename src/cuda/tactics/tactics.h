@@ -11,5 +11,6 @@ extern const Tactic kProduct;    ///< Our own matmul and convolution.
 extern const Tactic kAttention;
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;
+extern const Tactic kScan, kSort, kScatter;
 
 }  // namespace cupola::cuda
