@@ -5,13 +5,22 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     attention,
     convolution,
     creation,
+    distances,
     indexing,
     matmul,
     norms,
+    padding,
     pointwise,
     pooling,
+    recurrent,
     reductions,
+    resize,
+    sampling,
+    scans,
+    scatter,
+    sorting,
     views,
+    windows,
 )
 from cupola.lower.decompositions import decomposition_table
 from cupola.lower.program import Lowered, lower, traced_inputs

@@ -10,7 +10,15 @@ from torch._ops import OpOverload
 from cupola.lower.registry import aten, lowered_ops
 
 # Beyond export's default ones.
-_ALSO_DECOMPOSED = [aten.upsample_bilinear2d, aten.upsample_trilinear3d]
+_ALSO_DECOMPOSED = [
+    *(aten.addcdiv, aten.addcmul, aten.addr, aten.aminmax, aten.angle, aten.dist, aten.fmax),
+    *(aten.fmin, aten.frac, aten.hypot, aten.isneginf, aten.isposinf, aten.linalg_cross),
+    *(aten.logaddexp, aten.logaddexp2, aten.narrow_copy, aten.norm, aten.renorm, aten.round),
+    *(aten.std_mean, aten.take, aten.trace, aten.vdot, aten.xlogy, aten._euclidean_dist),
+    *(aten.as_strided_scatter, aten.native_batch_norm, aten._batch_norm_with_update_functional),
+    *(aten._batch_norm_no_update, aten.cudnn_batch_norm),
+    *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.nll_loss2d_forward),
+]
 
 
 def decomposition_table() -> dict[OpOverload, Callable[..., Any]]:

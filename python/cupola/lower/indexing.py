@@ -1,14 +1,17 @@
 """Ops that read at positions held in tensors."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from cupola.errors import UnsupportedError
-from cupola.formula import same
+from cupola.formula import Extent, same
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Tensor, same_shape
+from cupola.lower.tensor import Shape, Tensor, broadcast_shapes
+
+_SUM, _MEAN, _MAX = range(3)  # ATen's codes for what an embedding bag computes.
 
 
 @lowers(aten.embedding.default)
@@ -16,56 +19,84 @@ def embedding(out: Result, table: Tensor, index: Tensor, *_: object) -> Tensor:
     return table.take(0, index)
 
 
+@lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    out: Result,
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    scale_gradient: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    include_last_offset: bool,
+    skipped: int,
+) -> list[Tensor]:
+    """Rows that belong to no bag go to a spare one. The other results serve the backward pass."""
+    builder, (bags, width), count = table.builder, out.shape, index.shape[0]
+    # A row's bag is the number of offsets up to it, less one.
+    starts = builder.literal(0, torch.int64, [count + 1]).scatter(
+        [offsets], builder.literal(1, torch.int64, offsets.shape), "add"
+    )
+    bag = starts.scan("add", 0).slice(0, 0, count) - 1
+    bag = index.eq(skipped).where(bags, bag)
+    rows = table.take(0, index).widen()
+    rows = rows if weights is None else rows * weights.unsqueeze(1)
+    positions = bag.unsqueeze(1).broadcast(rows.shape).along(0)
+    start = builder.literal(-math.inf if mode == _MAX else 0, rows.dtype, [bags + 1, width])
+    result = start.scatter(positions, rows, "max" if mode == _MAX else "add", ordered=mode != _MAX)
+    if mode != _SUM:
+        sizes = builder.literal(0, torch.int32, [bags + 1])
+        sizes = sizes.scatter([bag], builder.literal(1, torch.int32, [count]), "add").unsqueeze(1)
+        result = result / sizes.max(1) if mode == _MEAN else sizes.eq(0).where(0, result)
+    return [out.cast(result.slice(0, 0, bags))]
+
+
 @lowers(aten.index_select.default)
 def index_select(out: Result, x: Tensor, axis: int, index: Tensor) -> Tensor:
-    return x.reshape(x.shape or [1]).take(axis, index).reshape(out.shape)
+    return x.at_least_1d().take(axis, index).reshape(out.shape)
 
 
 @lowers(aten.gather.default)
 def gather(out: Result, x: Tensor, axis: int, index: Tensor, **_: object) -> Tensor:
-    x, shape = x.reshape(x.shape or [1]), out.shape or [1]
-    indices = [
-        index if each == x.axis(axis) else x.builder.iota(shape, each) for each in x.axes(None)
-    ]
-    return x.gather(indices, shape).reshape(out.shape)
+    if any(same(size, 0) for size in out.shape):
+        return out.full(0)
+    return x.at_least_1d().take_along(axis, index.at_least_1d()).reshape(out.shape)
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def advanced_index(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """The indices' common shape replaces their axes if those are adjacent, and else comes first."""
+    return x.gather(*advanced_positions(x, indices))
+
+
+def advanced_positions(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], Shape]:
+    """For `x[*indices]`, an index for each axis of `x`, and the shape that they broadcast to.
+
+    The indices' common shape replaces their axes if those are adjacent, and else comes first.
+    """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+    if any(map(is_mask, given.values())):
         raise UnsupportedError("a mask as an index")
-    common = max(index.rank for index in given.values())
+    common = broadcast_shapes(*(index.shape for index in given.values()))
     first = min(given) if max(given) - min(given) < len(given) else 0
-    after = len(out.shape) - first - common
-    kept = iter([*range(first), *range(first + common, len(out.shape))])
+    others = [size for axis, size in enumerate(x.shape) if axis not in given]
+    shape = [*others[:first], *common, *others[first:]]
+    kept = iter([*range(first), *range(first + len(common), len(shape))])
 
     def position(axis: int) -> Tensor:
         if axis not in given:
-            return x.builder.iota(out.shape, next(kept))
-        index = given[axis].to(torch.int64)
-        index = (index < 0).where(index + x.shape[axis], index)
-        return index.reshape([*index.shape, *[1] * after])
+            return x.builder.iota(shape, next(kept))
+        index = from_start(given[axis], x.shape[axis])
+        return index.reshape([*index.shape, *[1] * (len(others) - first)])
 
-    return x.gather([position(axis) for axis in range(x.rank)], out.shape)
+    return [position(axis) for axis in range(x.rank)], shape
 
 
-@lowers(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
-def upsample_nearest(out: Result, x: Tensor, _: object, factors: Sequence[float] | None) -> Tensor:
-    if same_shape(x.shape, out.shape):
-        return x
-    for axis in range(2, x.rank):
-        old, new = x.shape[axis], out.shape[axis]
-        factor = factors[axis - 2] if factors else None
-        # On the CPU, eager goes by the sizes alone where they are equal or doubled.
-        by_size = factor in (None, 1, 2) or out.device.type == "cpu"
-        if by_size and same(new, old):
-            continue
-        position = x.builder.iota([new])
-        if by_size and same(new, old * 2):
-            x = x.take(axis, position / 2)
-        else:  # In float32, as eager rounds.
-            ratio = 1 / factor if factor else x.builder.literal(old, torch.float32) / new
-            x = x.take(axis, (position.to(torch.float32) * ratio).to(torch.int64).min(old - 1))
-    return x
+def from_start(index: Tensor, size: Extent) -> Tensor:
+    """A negative index counts from the end."""
+    index = index.to(torch.int64)
+    return (index < 0).where(index + size, index)
+
+
+def is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)

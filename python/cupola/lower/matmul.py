@@ -9,13 +9,13 @@ from cupola.lower.tensor import Tensor, broadcast_shapes, require_one_dtype
 
 @lowers(aten.linear.default)
 def linear(out: Result, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result = _contract(x, weight).reshape(out.shape)
+    result = contract(x, weight).reshape(out.shape)
     return result if bias is None else result + out.cast(bias)
 
 
 @lowers(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
 def matmul(out: Result, a: Tensor, b: Tensor) -> Tensor:
-    return _contract(a, b.transpose()).reshape(out.shape)
+    return contract(a, b.transpose()).reshape(out.shape)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
@@ -27,7 +27,7 @@ def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha
     return out.cast(result + (bias if beta == 1 else bias * beta))
 
 
-def _contract(a: Tensor, b: Tensor) -> Tensor:
+def contract(a: Tensor, b: Tensor) -> Tensor:
     """Sums over the last axis of both. A vector counts as a matrix of one row."""
     require_one_dtype(a, b)
     a, b = (x if x.rank > 1 else x.unsqueeze(0) for x in (a, b))

@@ -1,5 +1,6 @@
 """Softmax and the normalisation layers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,21 @@ import torch
 
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
+from cupola.lower.reductions import variance_of
 from cupola.lower.registry import aten, lowers
 from cupola.lower.tensor import Shape, Tensor
 
 
 @lowers(aten.softmax.int, aten._softmax.default)
 def softmax(out: Result, x: Tensor, axis: int, _: object) -> Tensor:
-    x = out.cast(x).reshape(x.shape or [1])
+    x = out.cast(x).at_least_1d()
     return x.unary("softmax", axes=x.axes(axis)).reshape(out.shape)
+
+
+def safe_softmax(x: Tensor, axis: int) -> Tensor:
+    """Zeros for a row that is masked throughout."""
+    axes = x.axes(axis)
+    return x.reduce("max", axes).eq(-math.inf).where(0, x.unary("softmax", axes=axes))
 
 
 @lowers(aten.log_softmax.int, aten._log_softmax.default)
@@ -56,9 +64,13 @@ def group_norm(
     epsilon: float,
     *_: object,
 ) -> Tensor:
-    grouped = x.reshape([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
-    normal = _normalize("layer_norm", grouped, range(2, grouped.rank), epsilon).reshape(x.shape)
-    return _channel_affine(normal, weight, bias)
+    # An image has its channels last meanwhile, as the convolutions around it have.
+    channels = x.rank - 1 if x.rank > 3 else 1
+    moved = x.move_axis(1, channels)
+    grouped = moved.split_axis(channels, groups, x.shape[1] // groups)
+    axes = [axis for axis in range(1, grouped.rank) if axis != channels]
+    normal = _normalize("layer_norm", grouped, axes, epsilon).reshape(moved.shape)
+    return _channel_affine(normal.move_axis(channels, 1), weight, bias)
 
 
 @lowers(aten.batch_norm.default)
@@ -84,35 +96,54 @@ def batch_norm(
     return _channel_affine(x.widen(), scale, shift).to(x.dtype)
 
 
-# The forms that decomposition leaves. Their other results serve only the backward pass.
+# The forms that decomposition leaves, which also give the statistics that they used.
 
 
 @lowers(aten.native_layer_norm.default)
-def native_layer_norm(out: Result, *args: Any) -> list[Tensor]:
-    return [layer_norm(out, *args)]
+def native_layer_norm(out: Result, x: Tensor, shape: Shape, *args: Any) -> list[Tensor]:
+    statistics = _statistics(x, x.axes(range(-len(shape), 0)), args[-1])
+    return [layer_norm(out, x, shape, *args), *statistics]
 
 
 @lowers(aten.native_group_norm.default)
 def native_group_norm(
     out: Result, x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any
 ) -> list[Tensor]:
-    *_, groups, epsilon = args
-    return [group_norm(out, x, groups, weight, bias, epsilon)]
+    batch, channels, pixels, groups, epsilon = args
+    statistics = _statistics(x.reshape([batch, groups, channels // groups * pixels]), [2], epsilon)
+    return [group_norm(out, x, groups, weight, bias, epsilon), *(s.squeeze(2) for s in statistics)]
 
 
 @lowers(aten._native_batch_norm_legit_functional.default)
-def native_batch_norm(out: Result, *args: Any) -> list[Tensor]:
-    return [batch_norm(out, *args)]
+def native_batch_norm(out: Result, x: Tensor, *args: Any) -> list[Tensor]:
+    """The last two results are the running statistics, brought up to date."""
+    weight, bias, mean, variance, training, momentum, epsilon = args
+    if not training:
+        return [*native_batch_norm_in_eval(out, x, *args[:4], momentum, epsilon), mean, variance]
+    results = native_batch_norm_without_statistics(out, x, weight, bias, True, momentum, epsilon)
+    unbiased = variance_of(x, [0, *range(2, x.rank)], 1).flatten()
+    updates = zip((mean, variance), (results[1], unbiased), strict=True)
+    return results + [(old * (1 - momentum) + new * momentum).to(old.dtype) for old, new in updates]
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default)
-def native_batch_norm_in_eval(out: Result, *args: Any) -> list[Tensor]:
-    return native_batch_norm(out, *args[:5], False, *args[5:])
+def native_batch_norm_in_eval(out: Result, x: Tensor, *args: Any) -> list[Tensor]:
+    mean, variance, epsilon = args[2].widen(), args[3].widen(), args[-1]
+    statistics = [mean, (variance + epsilon).unary("rsqrt")]
+    if out.device.type == "cpu":  # There eager leaves them empty.
+        statistics = [each.slice(0, 0, 0) for each in statistics]
+    return [batch_norm(out, x, *args[:4], False, *args[4:]), *statistics]
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
-def native_batch_norm_without_statistics(out: Result, *args: Any) -> list[Tensor]:
-    return native_batch_norm(out, *args[:3], None, None, *args[3:])
+def native_batch_norm_without_statistics(out: Result, x: Tensor, *args: Any) -> list[Tensor]:
+    statistics = _statistics(x, [0, *range(2, x.rank)], args[-1])
+    return [batch_norm(out, x, *args[:2], None, None, *args[2:]), *map(Tensor.flatten, statistics)]
+
+
+def _statistics(x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
+    """The mean, and the reciprocal of the standard deviation."""
+    return [x.mean(axes), (variance_of(x, axes, 0) + epsilon).unary("rsqrt")]
 
 
 def _normalize(op: str, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:

@@ -27,15 +27,25 @@ def _lower_operator(name: str, function: Callable[[Tensor, Operand], Tensor]) ->
     lowers(op.Tensor, op.Scalar)(lambda out, a, b: function(a, b))
 
 
+def _lower_shift(side: str) -> None:
+    named, special = getattr(aten, f"bitwise_{side}_shift"), getattr(aten, f"__{side[0]}shift__")
+    lowers(named.Tensor, named.Tensor_Scalar, named.Scalar_Tensor, special.Tensor, special.Scalar)(
+        lambda out, a, b: out.builder.add(f"shift_{side}", [out.full(a), out.full(b)])
+    )
+
+
 def _lower_logical(name: str, function: Callable[[Tensor, Operand], Tensor]) -> None:
     lowers(getattr(aten, name).default)(
         lambda out, a, b: function(a.to(torch.bool), b.to(torch.bool))
     )
 
 
-for _name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf"):
+for _name in (
+    *("sqrt", "rsqrt", "exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "sigmoid"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+):
     _lower_float_function(_name)
-_lower_float_function("sigmoid")
 for _name in ("floor", "ceil", "round", "trunc"):
     _lower_rounding(_name)
 for _name in ("lt", "le", "gt", "ge"):
@@ -46,6 +56,11 @@ for _name, _function in (("and", operator.and_), ("or", operator.or_), ("xor", o
     _lower_operator(f"bitwise_{_name}", _function)
     _lower_operator(f"__{_name}__", _function)
     _lower_logical(f"logical_{_name}", _function)
+    lowers(getattr(aten, f"bitwise_{_name}").Scalar_Tensor)(
+        lambda out, a, b, function=_function: function(b, a)
+    )
+_lower_shift("left")
+_lower_shift("right")
 
 
 @lowers(aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other, aten._to_copy.default)
@@ -74,25 +89,19 @@ def reciprocal(out: Result, x: Tensor) -> Tensor:
     return 1 / out.cast(x)
 
 
-@lowers(aten.log2.default)
-def log2(out: Result, x: Tensor) -> Tensor:
-    # Through float64, so that a power of two gives an integer exactly.
-    return out.cast((x.to(torch.float64).unary("log") / math.log(2)).to(_wide(out)))
+@lowers(aten.atan2.default)
+def atan2(out: Result, y: Tensor, x: Tensor) -> Tensor:
+    return y.binary("atan2", out.cast(y), out.cast(x))
 
 
-@lowers(aten.log10.default)
-def log10(out: Result, x: Tensor) -> Tensor:
-    return out.cast((x.to(torch.float64).unary("log") / math.log(10)).to(_wide(out)))
+@lowers(aten.copysign.Tensor, aten.copysign.Scalar)
+def copysign(out: Result, x: Tensor, sign: Operand) -> Tensor:
+    return x.binary("copysign", out.cast(x), out.cast(sign))
 
 
-@lowers(aten.exp2.default)
-def exp2(out: Result, x: Tensor) -> Tensor:
-    return x.binary("pow", 2, out.cast(x))
-
-
-@lowers(aten.tan.default)
-def tan(out: Result, x: Tensor) -> Tensor:
-    return out.cast(x).unary("sin") / out.cast(x).unary("cos")
+@lowers(aten.signbit.default)
+def signbit(out: Result, x: Tensor) -> Tensor:
+    return x.binary("copysign", 1, x) < 0 if x.dtype.is_floating_point else x < 0
 
 
 @lowers(aten.isnan.default)
@@ -173,8 +182,10 @@ def power(out: Result, base: Operand, exponent: Operand) -> Tensor:
             return _integer_power(x, int(exponent)) if exponent else out.full(1)
         if is_float and exponent in (0.5, -0.5):
             return x.unary("sqrt" if exponent > 0 else "rsqrt")
+    if out.dtype == torch.bool:
+        raise UnsupportedError("a power of booleans")
     if not is_float:
-        raise UnsupportedError("an integer raised to a tensor")
+        return _power_by_squaring(x, out.cast(exponent))
     return x.binary("pow", x, out.cast(exponent))
 
 
@@ -209,10 +220,6 @@ def masked_fill(out: Result, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(out, mask, value, x)
 
 
-def _wide(out: Result) -> torch.dtype:
-    return torch.promote_types(out.dtype, torch.float32)
-
-
 def _scaled(out: Result, x: Operand, alpha: Scalar) -> Operand:
     if isinstance(alpha, int | float) and alpha == 1:
         return out.cast(x) if isinstance(x, Tensor) else x
@@ -244,3 +251,12 @@ def _integer_power(x: Tensor, exponent: int) -> Tensor:
         return x
     root = _integer_power(x, exponent // 2)
     return root * root * x if exponent % 2 else root * root
+
+
+def _power_by_squaring(x: Tensor, exponent: Tensor) -> Tensor:
+    """Of integers, which wrap. Under a negative exponent only 1 and -1 do not give 0."""
+    result, square = x.builder.literal(1, x.dtype), x
+    for bit in range(torch.iinfo(x.dtype).max.bit_length()):
+        result = (exponent & 2**bit).ne(0).where(result * square, result)
+        square = square * square
+    return ((exponent < 0) & x.unary("abs").ne(1)).where(0, result)

@@ -5,9 +5,12 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from cupola.errors import UnsupportedError
-from cupola.formula import same
+from cupola.formula import Extent, same
 from cupola.lower.builder import Result
 from cupola.lower.registry import Lowering, aten, lowers
 from cupola.lower.tensor import Operand, Tensor, per_axis, product, same_shape
@@ -78,8 +81,14 @@ def max_pool(
 
 
 @_lowers_each_rank("max_pool{}d_with_indices")
-def max_pool_with_indices(*args: object) -> list[Tensor]:
-    return [max_pool(*args)]
+def max_pool_with_indices(spatial: int, out: Result, x: Tensor, *args: Any) -> list[Tensor]:
+    window, cells = _Window.of(spatial, *args[:4]), []
+    for axis in range(-spatial, 0):
+        shape = [out.shape[axis], window.sizes[axis]]
+        start = x.builder.iota(shape, 0) * window.strides[axis] - window.padding[axis]
+        cells.append(start + x.builder.iota(shape, 1) * window.dilations[axis])
+    best = max_pool(spatial, out, x, *args)
+    return [best, _position_of(best, x, cells)]
 
 
 @_lowers_each_rank("avg_pool{}d")
@@ -112,7 +121,34 @@ def adaptive_avg_pool(spatial: int, out: Result, x: Tensor, _: object) -> Tensor
 
 @_lowers_each_rank("adaptive_max_pool{}d")
 def adaptive_max_pool(spatial: int, out: Result, x: Tensor, _: object) -> list[Tensor]:
-    return [_adaptive("max", spatial, x, out)]
+    best, cells = _adaptive("max", spatial, x, out), []
+    for axis in range(-spatial, 0):
+        position, _, end = _cells(x, x.shape[axis], out.shape[axis])
+        cells.append(position.min(end - 1))
+    return [best, _position_of(best, x, cells)]
+
+
+def _position_of(best: Tensor, x: Tensor, cells: Sequence[Tensor]) -> Tensor:
+    """Where in the flat image each maximum is: the first of equals, or the last NaN.
+
+    `cells` has for each axis the positions [window, tap], which may lie in the padding.
+    """
+    spatial = len(cells)
+    shape = [*best.shape, *(cell.shape[1] for cell in cells)]
+    indices = [x.builder.iota(shape, axis) for axis in range(x.rank - spatial)]
+    flat, inside = x.builder.literal(0, torch.int64), x.builder.literal(True, torch.bool)
+    for axis, cell in enumerate(cells, -spatial):
+        count, taps = cell.shape
+        position = cell.reshape([count, *[1] * (spatial - 1), taps, *[1] * (-1 - axis)])
+        flat = flat * x.shape[axis] + position
+        inside = inside & (position >= 0) & (position < x.shape[axis])
+        indices.append(position.clamp(0, x.shape[axis] - 1))
+    values, pixels = x.gather(indices, shape), product(x.shape[-spatial:])
+    # NaNs are ranked below the maxima, and backwards, so that one minimum decides.
+    rank = values.eq(best.reshape([*best.shape, *[1] * spatial])).where(flat, pixels)
+    rank = inside.where(values.ne(values).where(~flat, rank), pixels)
+    least = rank.reduce("min", range(best.rank, len(shape))).reshape(best.shape)
+    return (least < 0).where(~least, least)
 
 
 def _count(window: _Window, axis: int, x: Tensor, out: Result, count_padding: bool) -> Tensor:
@@ -127,6 +163,8 @@ def _count(window: _Window, axis: int, x: Tensor, out: Result, count_padding: bo
 def _adaptive(combine: str, spatial: int, x: Tensor, out: Result) -> Tensor:
     """The maximum of each cell or, for "add", its mean."""
     axes = range(x.rank - spatial, x.rank)
+    if any(same(size, 0) for size in out.shape):
+        return out.full(0)
     if all(same(out.shape[axis], 1) for axis in axes):
         return x.mean(axes) if combine == "add" else x.reduce(combine, axes)
     pairs = [(x.shape[axis], out.shape[axis]) for axis in axes]
@@ -139,16 +177,19 @@ def _adaptive(combine: str, spatial: int, x: Tensor, out: Result) -> Tensor:
     return pooled / math.prod(sizes) if combine == "add" else pooled
 
 
-def _uneven(combine: str, x: Tensor, axis: int, out: Result) -> Tensor:
-    """Pools one axis into cells of varying length, each read as if it were the longest."""
-    old, new = x.shape[axis], out.shape[axis]
-    shape = [new, (old + new - 1) // new + 1, *[1] * (x.rank - axis - 1)]
-    cell = x.builder.iota([new, 1, *shape[2:]])
+def _cells(x: Tensor, old: Extent, new: Extent) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions [cell, tap], as if each cell were the longest, and the cells' bounds."""
+    cell = x.builder.iota([new, 1])
     start, end = cell * old / new, ((cell + 1) * old + (new - 1)) / new
-    position = start + x.builder.iota(shape, 1)
-    values = x.take(axis, position.min(end - 1).reshape(shape[:2]))
-    if combine == "add":
-        pooled = (position < end).where(values, 0).reduce("add", [axis + 1]) / (end - start)
-    else:
-        pooled = values.reduce("max", [axis + 1])
-    return pooled.reshape([*x.shape[:axis], new, *x.shape[axis + 1 :]])
+    return start + x.builder.iota([new, (old + new - 1) // new + 1], 1), start, end
+
+
+def _uneven(combine: str, x: Tensor, axis: int, out: Result) -> Tensor:
+    """Pools one axis into cells of varying length."""
+    cells = _cells(x, x.shape[axis], out.shape[axis])
+    values = x.take(axis, cells[0].min(cells[2] - 1))
+    if combine == "max":
+        return values.reduce("max", [axis + 1]).squeeze(axis + 1)
+    position, start, end = (c.reshape([*c.shape, *[1] * (x.rank - axis - 1)]) for c in cells)
+    total = (position < end).where(values, 0).reduce("add", [axis + 1])
+    return (total / (end - start)).squeeze(axis + 1)

@@ -50,56 +50,58 @@ def all_(out: Result, x: Tensor, axes: Axes = None, *_: object) -> Tensor:
 
 @lowers(aten.argmax.default)
 def argmax(out: Result, x: Tensor, axis: int | None, keepdim: bool) -> Tensor:
-    return _extreme(out, "max", x, axis)[1]
+    return extreme(out, "max", x, axis)[1]
 
 
 @lowers(aten.argmin.default)
 def argmin(out: Result, x: Tensor, axis: int | None, keepdim: bool) -> Tensor:
-    return _extreme(out, "min", x, axis)[1]
+    return extreme(out, "min", x, axis)[1]
 
 
 @lowers(aten.max.dim)
 def max_along(out: Result, x: Tensor, axis: int, keepdim: bool) -> list[Tensor]:
-    return _extreme(out, "max", x, axis)
+    return extreme(out, "max", x, axis)
 
 
 @lowers(aten.min.dim)
 def min_along(out: Result, x: Tensor, axis: int, keepdim: bool) -> list[Tensor]:
-    return _extreme(out, "min", x, axis)
+    return extreme(out, "min", x, axis)
 
 
 @lowers(aten.var_mean.correction)
 def var_mean(
     out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool
 ) -> list[Tensor]:
-    return [_finish(out, _variance(x, axes, correction)), mean(out, x, axes)]
+    return [_finish(out, variance_of(x, axes, correction)), mean(out, x, axes)]
 
 
 @lowers(aten.var.correction)
 def var(out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool) -> Tensor:
-    return _finish(out, _variance(x, axes, correction))
+    return _finish(out, variance_of(x, axes, correction))
 
 
 @lowers(aten.std.correction)
 def std(out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool) -> Tensor:
-    return _finish(out, _variance(x, axes, correction).unary("sqrt"))
+    return _finish(out, variance_of(x, axes, correction).unary("sqrt"))
 
 
 @lowers(aten.linalg_vector_norm.default)
 def vector_norm(
     out: Result, x: Tensor, order: float, axes: Axes, *_: object, **__: object
 ) -> Tensor:
-    size, axes = _accumulator(out, x).unary("abs"), x.axes(axes)
+    return _finish(out, norm(_accumulator(out, x), order, x.axes(axes)))
+
+
+def norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
+    size = x.unary("abs")
     if math.isinf(order):
-        norm = size.reduce("max" if order > 0 else "min", axes)
-    elif order in (0, 1):
-        norm = (size if order else size.ne(0).to(size.dtype)).reduce("add", axes)
-    elif order == 2:
-        norm = (size * size).reduce("add", axes).unary("sqrt")
-    else:
-        norm = size.binary("pow", size, order).reduce("add", axes)
-        norm = norm.binary("pow", norm, 1 / order)
-    return _finish(out, norm)
+        return size.reduce("max" if order > 0 else "min", axes)
+    if order in (0, 1):
+        return (size if order else size.ne(0).to(size.dtype)).reduce("add", axes)
+    if order == 2:
+        return (size * size).reduce("add", axes).unary("sqrt")
+    total = size.binary("pow", size, order).reduce("add", axes)
+    return total.binary("pow", total, 1 / order)
 
 
 def _accumulator(out: Result, x: Tensor) -> Tensor:
@@ -110,10 +112,10 @@ def _finish(out: Result, reduced: Tensor) -> Tensor:
     return out.cast(reduced).reshape(out.shape)
 
 
-def _extreme(out: Result, combine: str, x: Tensor, axis: int | None) -> list[Tensor]:
+def extreme(out: Result, combine: str, x: Tensor, axis: int | None) -> list[Tensor]:
     """The extreme and its first position. NaN beats every number."""
     if axis is None or not x.rank:
-        x, axis = x.reshape([x.count(range(x.rank))]), 0
+        x, axis = x.flatten(), 0
     axes = x.axes(axis)
     best = x.reduce(combine, axes)
     found = x.eq(best) | x.ne(x) if x.dtype.is_floating_point else x.eq(best)
@@ -121,7 +123,7 @@ def _extreme(out: Result, combine: str, x: Tensor, axis: int | None) -> list[Ten
     return [best.reshape(out.shape), position.reshape(out.shape)]
 
 
-def _variance(x: Tensor, axes: Axes, correction: float | None) -> Tensor:
+def variance_of(x: Tensor, axes: Axes, correction: float | None) -> Tensor:
     x, axes = x.widen(), x.axes(axes)
     deviation = x - x.mean(axes)
     freedom = x.builder.literal(x.count(axes), x.dtype) - (1 if correction is None else correction)

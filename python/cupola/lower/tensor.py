@@ -21,6 +21,7 @@ Scalar: TypeAlias = Extent | float
 Operand: TypeAlias = "Tensor | Scalar"
 
 _ON_BOOLEANS = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and"}
+_AS_EXTREME = {"add": "max", "mul": "min"}  # Also on booleans.
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
 
 
@@ -69,6 +70,20 @@ class Tensor:
         axis %= self.rank + 1
         return self.reshape([*self.shape[:axis], 1, *self.shape[axis:]])
 
+    def squeeze(self, axis: int) -> Tensor:
+        axis = self.axis(axis)
+        return self.reshape([*self.shape[:axis], *self.shape[axis + 1 :]])
+
+    def split_axis(self, axis: int, *sizes: Extent) -> Tensor:
+        axis = self.axis(axis)
+        return self.reshape([*self.shape[:axis], *sizes, *self.shape[axis + 1 :]])
+
+    def at_least_1d(self) -> Tensor:
+        return self.reshape(self.shape or [1])
+
+    def flatten(self) -> Tensor:
+        return self.reshape([product(self.shape)])
+
     def permute(self, order: Iterable[int]) -> Tensor:
         order = [self.axis(axis) for axis in order]
         return self if order == sorted(order) else self.unary("permute", order=order)
@@ -98,6 +113,33 @@ class Tensor:
             steps=replaced([1] * self.rank, axis, step),
         )
 
+    def flip(self, axis: int) -> Tensor:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def pad(self, axis: int, low: Extent, length: Extent) -> Tensor:
+        """Puts `low` zeros in front, and as many behind as make up `length`. Either may crop."""
+        if same(low, 0) and same(length, self.shape[axis]):
+            return self
+        shape = replaced(self.shape, axis, length)
+        return self.unary("pad", shape=shape, low=replaced([0] * self.rank, axis, low))
+
+    def repeat_each(self, axis: int, times: Extent) -> Tensor:
+        """a, b becomes a, a, b, b."""
+        if same(times, 1):
+            return self
+        axis, size = self.axis(axis), self.shape[axis]
+        x = self.unsqueeze(axis + 1)
+        x = x.broadcast(replaced(x.shape, axis + 1, times))
+        return x.reshape(replaced(self.shape, axis, size * times))
+
+    def dilate(self, axis: int, step: int) -> Tensor:
+        """a, b becomes a, 0, b, 0."""
+        if step == 1:
+            return self
+        axis, size = self.axis(axis), self.shape[axis]
+        x = self.unsqueeze(axis + 1).pad(axis + 1, 0, step)
+        return x.reshape(replaced(self.shape, axis, size * step))
+
     def gather(self, indices: Sequence[Tensor], shape: Shape) -> Tensor:
         """`self[*indices]`, where each index broadcasts to `shape`."""
         operands = [index.to(torch.int64).broadcast(shape) for index in indices]
@@ -114,6 +156,37 @@ class Tensor:
             *(self.builder.iota(shape, each) for each in range(-len(after), 0)),
         ]
         return self.gather(indices, shape)
+
+    def along(self, axis: int) -> list[Tensor]:
+        """An index for every axis: this one for `axis`, and each other axis's own coordinate."""
+        return [
+            self if each == self.axis(axis) else self.builder.iota(self.shape, each)
+            for each in range(self.rank)
+        ]
+
+    def take_along(self, axis: int, index: Tensor) -> Tensor:
+        return self.gather(index.along(axis), index.shape)
+
+    def scatter(
+        self,
+        indices: Sequence[Tensor],
+        updates: Tensor,
+        combine: str = "copy",
+        *,
+        ordered: bool = False,
+    ) -> Tensor:
+        """With `updates` combined into `self[*indices]`. Each index broadcasts to their shape."""
+        if self.dtype == torch.bool:
+            combine = _AS_EXTREME.get(combine, combine)
+        operands = [self, *(index.to(torch.int64).broadcast(updates.shape) for index in indices)]
+        return self.builder.add(
+            "scatter", [*operands, updates], combine=combine, ordered=int(ordered)
+        )
+
+    def scan(self, combine: str, axis: int) -> Tensor:
+        if self.dtype == torch.bool:
+            combine = _AS_EXTREME.get(combine, combine)
+        return self.unary("scan", axis=self.axis(axis), combine=combine) if self.rank else self
 
     def reduce(self, combine: str, axes: Sequence[int]) -> Tensor:
         """The axes keep size 1."""
@@ -148,6 +221,9 @@ class Tensor:
 
     def __sub__(self, other: Operand) -> Tensor:
         return self.binary("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return self.binary("sub", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
         return self.binary("mul", self, other)
@@ -194,12 +270,19 @@ class Tensor:
     def max(self, other: Operand) -> Tensor:
         return self.binary("max", self, other)
 
+    def clamp(self, low: Operand, high: Operand) -> Tensor:
+        return self.max(low).min(high)
+
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The other axes must be equal, however spelled."""
     first = parts[0]
     parts = [part.reshape(replaced(first.shape, axis, part.shape[axis])) for part in parts]
     return first.builder.add("concat", parts, axis=first.axis(axis)) if parts[1:] else first
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concat([part.unsqueeze(axis) for part in parts], axis)
 
 
 def require_one_dtype(*operands: Tensor | None) -> None:

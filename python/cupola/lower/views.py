@@ -10,7 +10,7 @@ from cupola.errors import UnsupportedError
 from cupola.formula import Extent, same
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Scalar, Tensor, concat, replaced
+from cupola.lower.tensor import Tensor, concat, product, same_shape
 
 
 @lowers(aten.alias.default, aten.detach.default, aten.clone.default, aten.contiguous.default)
@@ -20,7 +20,12 @@ def identity(out: Result, x: Tensor, **_: object) -> Tensor:
 
 
 @lowers(aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-@lowers(aten.view_as.default, aten.reshape_as.default, aten.unsqueeze.default)
+@lowers(
+    aten._reshape_copy.default,
+    aten.view_as.default,
+    aten.reshape_as.default,
+    aten.unsqueeze.default,
+)
 @lowers(aten.flatten.using_ints, aten.unflatten.int)
 def reshape(out: Result, x: Tensor, *_: object) -> Tensor:
     return x.reshape(out.shape)
@@ -65,7 +70,7 @@ def reverse_axes(out: Result, x: Tensor) -> Tensor:
 @lowers(aten.flip.default)
 def flip(out: Result, x: Tensor, axes: Sequence[int]) -> Tensor:
     for axis in axes if x.rank else ():
-        x = x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
+        x = x.flip(axis)
     return x
 
 
@@ -73,7 +78,7 @@ def flip(out: Result, x: Tensor, axes: Sequence[int]) -> Tensor:
 def slice_(
     out: Result, x: Tensor, axis: int, start: Extent | None, end: Extent | None, step: Extent
 ) -> Tensor:
-    return x.slice(axis, *_span(x.shape[axis], start, end, step))
+    return x.slice(axis, *span(x.shape[axis], start, end, step))
 
 
 @lowers(aten.select.int)
@@ -118,39 +123,63 @@ def stack(out: Result, parts: Sequence[Tensor], axis: int) -> Tensor:
     return cat(out, [x.unsqueeze(axis) for x in parts], axis)
 
 
-@lowers(aten.constant_pad_nd.default)
-def constant_pad(out: Result, x: Tensor, amounts: Sequence[Extent], value: Scalar) -> Tensor:
-    low = [0] * (x.rank - len(amounts) // 2) + list(amounts[::2])[::-1]
-    padded = x.unary("pad", shape=out.shape, low=low)
-    if isinstance(value, int | float) and value == 0:
-        return padded
-    inside = x.builder.literal(True, torch.bool, x.shape).unary("pad", shape=out.shape, low=low)
-    return inside.where(padded, out.full(value))
-
-
-@lowers(aten.slice_scatter.default)
-def slice_scatter(
-    out: Result,
-    x: Tensor,
-    source: Tensor,
-    axis: int,
-    start: Extent | None,
-    end: Extent | None,
-    step: Extent,
-) -> Tensor:
-    start, length, step = _span(x.shape[axis], start, end, step)
+@lowers(aten.diagonal.default)
+def diagonal(out: Result, x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    """Every element that is one row and one column past the last: a slice of the flat matrix."""
+    rows, columns, length = x.axis(rows), x.axis(columns), out.shape[-1]
     if same(length, 0):
+        return out.full(0)
+    x = x.permute([*(axis for axis in range(x.rank) if axis not in (rows, columns)), rows, columns])
+    width = x.shape[-1]
+    x = x.reshape([*x.shape[:-2], x.shape[-2] * width])
+    start = offset if offset >= 0 else width * -offset
+    if isinstance(width, int):
+        return x.slice(-1, start, length, width + 1)
+    return x.take(-1, x.builder.iota([length]) * (width + 1) + start)
+
+
+@lowers(aten.roll.default)
+def roll(out: Result, x: Tensor, shifts: Sequence[Extent], axes: Sequence[int]) -> Tensor:
+    x = x if axes and x.rank else x.flatten()
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        size = x.shape[axis]
+        if not same(size, 0):
+            x = x.take(axis, (x.builder.iota([size]) + (size - shift % size)).rem(size))
+    return x.reshape(out.shape)
+
+
+@lowers(aten.as_strided.default)
+def as_strided(
+    out: Result, x: Tensor, _: object, strides: Sequence[Extent], offset: Extent | None
+) -> Tensor:
+    memory, offset = _memory(out, x), 0 if offset is None else offset
+    if any(same(size, 0) for size in out.shape):
+        return out.full(0)
+    reach = sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))
+    if Size.is_less(memory.shape[0] - 1, offset + reach):
+        raise UnsupportedError("reading memory outside its operand")
+    position = out.builder.literal(offset, torch.int64, out.shape)
+    for axis, stride in enumerate(strides):
+        position = position + out.builder.iota(out.shape, axis) * stride
+    return memory.take(0, position)
+
+
+@lowers(aten.resize.default, aten.resize_as.default)
+def resize(out: Result, x: Tensor, _: object, *, memory_format: object) -> Tensor:
+    if memory_format not in (None, torch.contiguous_format):
+        raise UnsupportedError("a memory format")
+    if same_shape(x.shape, out.shape):
         return x
-    source = out.cast(source).broadcast(replaced(x.shape, axis, length))
-    offset = out.builder.iota(x.shape, axis) - start
-    written = (offset >= 0) & (offset < length * step) & offset.rem(step).eq(0)
-    # Each element is repeated `step` times, then moved to `start`: both are views.
-    axis = x.axis(axis)
-    repeated = source.unsqueeze(axis + 1)
-    repeated = repeated.broadcast(replaced(repeated.shape, axis + 1, step))
-    repeated = repeated.reshape(replaced(x.shape, axis, length * step))
-    placed = repeated.unary("pad", shape=list(x.shape), low=replaced([0] * x.rank, axis, start))
-    return written.where(placed, x)
+    return _memory(out, x).pad(0, 0, product(out.shape)).reshape(out.shape)
+
+
+def _memory(out: Result, x: Tensor) -> Tensor:
+    """The first operand's elements, in the order in which eager would have stored them."""
+    traced = out.traced
+    order = traced.dim_order()
+    if not traced.permute(order).is_contiguous() or traced.storage_offset() != 0:
+        raise UnsupportedError("an operand that is part of a larger tensor")
+    return x.permute(order).flatten()
 
 
 def _from_start(index: Extent, size: Extent) -> Extent:
@@ -161,7 +190,7 @@ def _from_start(index: Extent, size: Extent) -> Extent:
     return index
 
 
-def _span(
+def span(
     size: Extent, start: Extent | None, end: Extent | None, step: Extent
 ) -> tuple[Extent, Extent, int]:
     """The start, length and step of a Python slice."""

@@ -1,0 +1,198 @@
+"""Ops that write at positions held in tensors. Each scatters straight into its operand, so that
+the engine can update a cache in place."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from cupola.errors import UnsupportedError
+from cupola.formula import Extent, same
+from cupola.lower.builder import Result
+from cupola.lower.indexing import advanced_positions, from_start, is_mask
+from cupola.lower.registry import aten, lowers
+from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, product, replaced
+from cupola.lower.views import span
+
+_COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(
+    out: Result, x: Tensor, axis: int, index: Tensor, source: Operand, *, reduce: str = ""
+) -> Tensor:
+    how = {"": None, "add": "sum", "multiply": "prod"}[reduce]
+    return scatter_reduce(out, x, axis, index, source, how)
+
+
+@lowers(aten.scatter_add.default, aten.scatter_reduce.two)
+def scatter_reduce(
+    out: Result,
+    x: Tensor,
+    axis: int,
+    index: Tensor,
+    source: Operand,
+    how: str | None = "sum",
+    *,
+    include_self: bool = True,
+) -> Tensor:
+    if same(product(index.shape), 0):
+        return x
+    x, index = x.at_least_1d(), index.at_least_1d()
+    if isinstance(source, Tensor):  # It may be larger than the index.
+        source = source.at_least_1d()
+        for each, size in enumerate(index.shape):
+            source = source.slice(each, 0, size)
+    updates = x.builder.align([source], x.dtype, index.shape, exact=False)[0]
+    return _reduce(x, index.along(axis), updates, how, include_self).reshape(out.shape)
+
+
+@lowers(aten.index_copy.default, aten.index_reduce.default)
+def index_reduce(
+    out: Result,
+    x: Tensor,
+    axis: int,
+    index: Tensor,
+    source: Operand,
+    how: str | None = None,
+    *,
+    include_self: bool = True,
+) -> Tensor:
+    x, axis = x.at_least_1d(), x.axis(axis)
+    shape = replaced(x.shape, axis, product(index.shape))
+    index = index.reshape([shape[axis], *[1] * (x.rank - axis - 1)]).broadcast(shape)
+    updates = x.builder.align([source], x.dtype, shape, exact=False)[0]
+    return _reduce(x, index.along(axis), updates, how, include_self).reshape(out.shape)
+
+
+@lowers(aten.index_add.default)
+def index_add(
+    out: Result, x: Tensor, axis: int, index: Tensor, source: Tensor, *, alpha: Scalar
+) -> Tensor:
+    return index_reduce(out, x, axis, index, out.cast(source * alpha), "sum")
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(out: Result, x: Tensor, axis: int, index: Tensor, value: Operand) -> Tensor:
+    return index_reduce(out, x, axis, from_start(index, x.at_least_1d().shape[axis]), value)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(
+    out: Result, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and is_mask(given[0][1]):
+        return _put_under_mask(x, *given[0], out.cast(values), accumulate)
+    positions, shape = advanced_positions(x, indices)
+    updates = _without_leading_ones(out.cast(values), len(shape)).broadcast(shape)
+    # Unlike its other sums of this kind, eager's are the same on every run here.
+    ordered = accumulate and x.dtype.is_floating_point
+    return x.scatter(positions, updates, "add" if accumulate else "copy", ordered=ordered)
+
+
+@lowers(aten.put.default)
+def put(out: Result, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat = index_put(out, x.flatten(), [index.flatten()], source.flatten(), accumulate)
+    return flat.reshape(out.shape)
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(out: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = x.broadcast(out.shape), mask.broadcast(out.shape)
+    if same(product(source.shape), 0):
+        raise UnsupportedError("an empty source")
+    return mask.where(source.flatten().take(0, _ranks(mask)), x)
+
+
+@lowers(aten.select_scatter.default)
+def select_scatter(out: Result, x: Tensor, source: Tensor, axis: int, index: Extent) -> Tensor:
+    position = from_start(x.builder.literal(index, torch.int64), x.shape[axis])
+    return index_reduce(out, x, axis, position, source.unsqueeze(axis))
+
+
+@lowers(aten.slice_scatter.default)
+def slice_scatter(
+    out: Result,
+    x: Tensor,
+    source: Tensor,
+    axis: int,
+    start: Extent | None,
+    end: Extent | None,
+    step: Extent,
+) -> Tensor:
+    start, length, step = span(x.shape[axis], start, end, step)
+    if same(length, x.shape[axis]):
+        return out.full(source)
+    positions = x.builder.iota([x.shape[axis]]).slice(0, start, length, step)
+    return index_reduce(out, x, axis, positions, source)
+
+
+@lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(
+    out: Result, x: Tensor, source: Tensor, offset: int, rows: int, columns: int
+) -> Tensor:
+    others = (x.builder.iota(source.shape, axis) for axis in range(source.rank))
+    step = x.builder.iota(source.shape, -1)
+    diagonal = {x.axis(rows): step + max(-offset, 0), x.axis(columns): step + max(offset, 0)}
+    positions = [diagonal.get(axis) or next(others) for axis in range(x.rank)]
+    return x.scatter(positions, out.cast(source))
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(out: Result, x: Tensor, index: Tensor, size: Shape, *_: object) -> Tensor:
+    outer = x.shape[: -len(size)]
+    flat = [*outer, product(x.shape[-len(size) :])]
+    zeros = x.builder.literal(0, x.dtype, [*outer, product(size)])
+    return zeros.scatter(index.reshape(flat).along(-1), x.reshape(flat)).reshape(out.shape)
+
+
+def _reduce(
+    x: Tensor, positions: Sequence[Tensor], updates: Tensor, how: str | None, include_self: bool
+) -> Tensor:
+    if how is None:
+        return x.scatter(positions, updates)
+
+    def each(value: Scalar, dtype: torch.dtype) -> Tensor:
+        return x.builder.literal(value, dtype, updates.shape)
+
+    if not include_self:
+        x = x.scatter(positions, each(_identity(_COMBINE[how], x.dtype), x.dtype))
+    x = x.scatter(positions, updates, _COMBINE[how])
+    if how != "mean":
+        return x
+    counts = x.builder.literal(include_self, torch.int32, x.shape)
+    counts = counts.scatter(positions, each(1, torch.int32), "add").max(1).to(x.dtype)
+    return x / counts if x.dtype.is_floating_point else x / counts - (x.rem(counts) < 0).to(x.dtype)
+
+
+def _identity(combine: str, dtype: torch.dtype) -> Scalar:
+    if combine in ("add", "mul") or dtype == torch.bool:
+        return combine in ("mul", "min")
+    if dtype.is_floating_point:
+        return math.inf if combine == "min" else -math.inf
+    return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
+
+
+def _put_under_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    """`x[..., mask] = values`, as a choice for each element, so that no size depends on data."""
+    after = x.rank - axis - mask.rank
+    mask, values = mask.to(torch.bool), _without_leading_ones(values, axis + 1 + after)
+    if values.rank > after:
+        chosen = values.rank - after - 1
+        if same(values.shape[chosen], 0):
+            raise UnsupportedError("an empty source")
+        if same(values.shape[chosen], 1):
+            values = values.split_axis(chosen, *[1] * mask.rank)
+        else:
+            values = values.take(chosen, _ranks(mask))
+    return mask.reshape([*mask.shape, *[1] * after]).where(x + values if accumulate else values, x)
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """For each true element, how many come before it. The others get a valid index too."""
+    return (mask.flatten().to(torch.int64).scan("add", 0) - 1).max(0).reshape(mask.shape)
+
+
+def _without_leading_ones(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(x.shape[max(x.rank - rank, 0) :])
