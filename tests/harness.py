@@ -76,7 +76,7 @@ def assert_matches(compiled, model, inputs, kwargs=None, *, exact=False, precisi
     faults = [
         f"result{pytree.keystr(path)}: {fault}"
         for (path, ours), *others in zip(actual, eager, peer, truth, strict=True)
-        if (fault := _fault(ours, *others, exact))
+        if (fault := fault_of(ours, *others, exact))
     ]
     assert not faults, "\n".join(faults)
 
@@ -109,7 +109,7 @@ def relative_error(actual, truth):
     return float((actual - truth).norm() / (truth.norm() or 1))
 
 
-def _fault(ours, eager, peer, truth, exact):
+def fault_of(ours, eager, peer, truth, exact):
     if not isinstance(eager, torch.Tensor):
         return (type(ours), ours) != (type(eager), eager) and f"{ours!r}, not {eager!r}"
     found, expected = ((x.dtype, x.shape, x.device) for x in (ours, eager))
