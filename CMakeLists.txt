@@ -12,7 +12,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+option(CUPOLA_PYTHON "Build the Python module as well as the C++ library" ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 include(cmake/dependencies.cmake)
 include(cmake/embed_kernels.cmake)
@@ -25,18 +27,21 @@ add_custom_command(
           -P "${PROJECT_SOURCE_DIR}/cmake/build_id.cmake"
   DEPENDS ${sources} ${headers} VERBATIM)
 
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.cpp)
+list(REMOVE_ITEM sources ${api_sources})
+set(warnings -Wall -Wextra -Wno-missing-field-initializers)
+set(precompiled
+  <algorithm> <filesystem> <functional> <mutex> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
+
 add_library(cupola_core STATIC ${sources} ${embedded_kernels} build_id.cpp)
 target_include_directories(cupola_core PUBLIC include src)
 target_compile_definitions(cupola_core PUBLIC CUPOLA_VERSION="${PROJECT_VERSION}")
-target_compile_options(cupola_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_options(cupola_core PRIVATE ${warnings})
 target_link_libraries(cupola_core PUBLIC cupola_headers Threads::Threads ${CMAKE_DL_LIBS})
-target_precompile_headers(cupola_core PRIVATE
-  <algorithm> <filesystem> <functional> <mutex> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
+target_precompile_headers(cupola_core PRIVATE ${precompiled})
 include(cmake/cpu.cmake)
-
-file(GLOB binding CONFIGURE_DEPENDS python/binding/*.cpp)
-nanobind_add_module(_core NB_DOMAIN cupola NB_SUPPRESS_WARNINGS NOMINSIZE ${binding})
-target_link_libraries(_core PRIVATE cupola_core)
-# NVIDIA's wheels lie beside the package.
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cudnn/lib")
-install(TARGETS _core LIBRARY DESTINATION cupola)
+include(cmake/package.cmake)
+include(cmake/checks.cmake)
+if(CUPOLA_PYTHON)
+  include(cmake/python.cmake)
+endif()

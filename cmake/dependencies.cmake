@@ -24,5 +24,3 @@ use_header(cuda.h nvidia/cu13/include)
 use_header(crt/host_defines.h nvidia/cu13/include)
 use_header(nv/target nvidia/cu13/include include/cccl)
 use_header(cudnn.h nvidia/cudnn/include)
-
-find_package(nanobind CONFIG REQUIRED HINTS ${python_path} PATH_SUFFIXES nanobind/cmake)

@@ -17,5 +17,7 @@ struct Draft {
 void bind_ir(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_runner(nb::module_& module);
+void bind_array_runner(nb::module_& module);
+void bind_watch(nb::module_& module);
 
 }  // namespace cupola::python

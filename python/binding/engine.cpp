@@ -1,16 +1,18 @@
-// Compiling, saving and loading.
-
-#include "engine/engine.h"
+// Compiling, refitting, saving and loading.
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/check.h"
+#include "engine/bundle.h"
+#include "engine/places.h"
+#include "interruptible.h"
 #include "tensor.h"
 
 namespace cupola::python {
@@ -19,44 +21,151 @@ namespace {
 using namespace nb::literals;
 using Text = std::optional<std::string>;
 using Texts = std::vector<std::string>;
+using Shared = std::shared_ptr<CompiledModel>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-Engine compile(const Draft& draft, const nb::dict& weights, const Texts& state_keys,
+/// What an engine's recipe has made of a state_dict.
+struct NewWeights {
+  HostTensors tensors;
+};
+
+Shared compile(const Draft& draft, const nb::dict& weights, const Texts& state_keys,
                const Texts& input_names, const Bindings& usual, const Text& device,
                const Text& target, const Text& precision, int level, const nb::callable& progress) {
   verify(draft.graph);
-  const Model model{draft.graph,
-                    borrow_tensors(weights),
-                    {state_keys.begin(), state_keys.end()},
-                    input_names,
-                    usual};
-  CompileOptions options{device.value_or(target.value_or("cpu")), std::nullopt, level,
-                         [&](std::string_view stage, int done, int total) {
-                           const nb::gil_scoped_acquire gil;
-                           if (PyErr_CheckSignals() != 0) throw nb::python_error();
-                           progress(stage, done, total);
-                         }};
+  Model model{draft.graph,
+              borrow_tensors(weights),
+              {state_keys.begin(), state_keys.end()},
+              input_names,
+              usual};
+  CompileOptions options{device.value_or(target.value_or("cpu")), std::nullopt, level, {}};
   if (precision) options.precision = parse_dtype(*precision);
+  const auto result = std::make_shared<Shared>();
+  run_interruptibly(
+      [result, model = std::move(model), options](const Progress& report) mutable {
+        options.progress = report;
+        *result = CompiledModel::compile(model, options);
+      },
+      progress, weights.values());
+  return std::move(*result);
+}
+
+template <class Source>
+Bundle load(Source source, const Text& device) {
+  const auto result = std::make_shared<Bundle>();
+  run_interruptibly(
+      [=](const Progress& report) { *result = Bundle::load(source, {device, report}); },
+      nb::none());
+  return std::move(*result);
+}
+
+nb::bytes to_bytes(const Bundle& bundle) {
+  std::vector<Bytes> pieces;
+  {
+    const nb::gil_scoped_release no_gil;
+    pieces = bundle.encode();
+  }
+  Py_ssize_t size = 0;
+  for (const Bytes& piece : pieces) size += std::ssize(piece.view);
+  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
+  if (!bytes.is_valid()) throw nb::python_error();
+  char* next = PyBytes_AS_STRING(bytes.ptr());
+  for (const Bytes& piece : pieces) next = std::ranges::copy(piece.view, next).out;
+  return bytes;
+}
+
+nb::dict copy_tensors(const Bundle& bundle) {
+  Device& host = open_device("cpu");
+  nb::dict copies;
+  for (const auto& [name, tensor] : bundle.front.tensors) {
+    const auto& [type, bytes] = tensor;
+    const Memory memory = host.allocate(std::ssize(bytes.view));
+    host.copy(memory.get(), bytes.view.data(), std::ssize(bytes.view));
+    bytes.evict();
+    copies[name.c_str()] = export_array(memory, type.dtype, evaluate(type.shape), {kDLCPU, 0});
+  }
+  return copies;
+}
+
+void bind_bundle(nb::module_& module) {
+  const auto make = [](Bundle* self, std::vector<Shared> engines, std::string front,
+                       const nb::dict& tensors, Texts in_pytorch) {
+    new (self) Bundle{std::move(engines),
+                      {std::move(front), borrow_tensors(tensors), std::move(in_pytorch)}};
+  };
+  nb::class_<Bundle>(module, "Bundle")
+      .def("__init__", make, "engines"_a, "front"_a, "tensors"_a = nb::dict(),
+           "in_pytorch"_a = nb::tuple(), nb::keep_alive<1, 4>())
+      .def_ro("engines", &Bundle::engines)
+      .def_ro("version", &Bundle::version)
+      .def_prop_ro("front", [](const Bundle& bundle) { return bundle.front.json; })
+      .def_prop_ro("tensors", copy_tensors)
+      .def("save", &Bundle::save, "path"_a, WithoutGil())
+      .def("to_bytes", to_bytes)
+      .def_static(
+          "load",
+          [](const nb::bytes& bytes, const Text& device) {
+            return load(Bytes::own({bytes.c_str(), bytes.size()}), device);
+          },
+          "source"_a, "device"_a.none())
+      .def_static("load", load<std::filesystem::path>, "source"_a, "device"_a.none());
+}
+
+std::map<std::string, std::pair<std::string_view, Ints>> state_keys(const CompiledModel& engine) {
+  std::map<std::string, std::pair<std::string_view, Ints>> keys;
+  for (const auto& [key, type] : engine.state_types()) {
+    keys[key] = {long_name(type.dtype), evaluate(type.shape)};
+  }
+  return keys;
+}
+
+NewWeights fold(const CompiledModel& engine, const nb::dict& weights) {
+  const HostTensors state = borrow_tensors(weights);
   const nb::gil_scoped_release no_gil;
-  return Engine::compile(model, options);
+  return {engine.fold(state)};
 }
 
 }  // namespace
 
 void bind_engine(nb::module_& module) {
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-  nb::class_<Engine>(module, "Engine")
+  const nb::class_<NewWeights> opaque(module, "Folded");
+  nb::class_<CompiledModel>(module, "Engine")
       .def_prop_ro("device",
-                   [](const Engine& engine) {
+                   [](const CompiledModel& engine) {
                      return engine.executable() ? Text(engine.executable()->device().name())
                                                 : Text();
                    })
-      .def("describe", [](const Engine& engine) { return engine.describe().dump(); })
-      .def("save", &Engine::save, "path"_a, "front"_a, WithoutGil());
+      .def("describe", [](const CompiledModel& engine) { return engine.describe().dump(); })
+      .def_prop_ro("state_keys", state_keys, nb::for_getter(WithoutGil()))
+      .def("fold", fold, "weights"_a)
+      .def(
+          "refit",
+          [](CompiledModel& engine, const NewWeights& new_) { engine.refit(new_.tensors); },
+          "folded"_a, WithoutGil())
+      .def(
+          "copy",
+          [](const CompiledModel& engine, const NewWeights* new_) {
+            return engine.copy(new_ ? new_->tensors : HostTensors());
+          },
+          "folded"_a.none() = nb::none(), WithoutGil())
+      .def(
+          "save",
+          [](Shared engine, const std::filesystem::path& path, const std::string& front) {
+            Bundle{{std::move(engine)}, {front}}.save(path);
+          },
+          "path"_a, "front"_a);
+  bind_bundle(module);
 
   module.def("compile", compile, "graph"_a, "weights"_a, nb::kw_only(), "state_keys"_a,
              "input_names"_a, "usual"_a, "device"_a.none(), "target"_a.none(), "precision"_a.none(),
              "level"_a, "progress"_a);
-  module.def("load", &Engine::load, "path"_a, "device"_a.none(), WithoutGil());
+  module.def(
+      "load",
+      [](const std::filesystem::path& path, const Text& device) {
+        const Bundle bundle = load(path, device);
+        return std::pair(bundle.engines.at(0), bundle.front.json);
+      },
+      "path"_a, "device"_a.none());
   module.def("kernels_compiled", kernels_compiled);
 }
 

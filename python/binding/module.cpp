@@ -37,4 +37,6 @@ NB_MODULE(_core, module) {
   cupola::python::bind_ir(module);
   cupola::python::bind_engine(module);
   cupola::python::bind_runner(module);
+  cupola::python::bind_array_runner(module);
+  cupola::python::bind_watch(module);
 }

@@ -6,11 +6,15 @@
 
 namespace cupola::python {
 
-Results::Results(const std::vector<Type>& types, const std::vector<nb::object>& samples,
-                 DLDevice device)
+Results::Results(const Plan& plan, const std::vector<nb::object>& samples, DLDevice device)
     : gpu_(device.device_id) {
-  for (size_t i = 0; i < types.size(); ++i) {
-    Output output{types[i].shape, samples.at(i).attr("new_empty"), samples[i].attr("dtype"), {}};
+  for (int i = 0; i < std::ssize(plan.outputs); ++i) {
+    if (plan.overwrites.contains(i)) {
+      outputs_.push_back({plan.overwrites.at(i)});
+      continue;
+    }
+    const nb::object& sample = samples.at(fresh_++);
+    Output output{{}, plan.outputs[i].shape, sample.attr("new_empty"), sample.attr("dtype")};
     if (std::ranges::all_of(output.shape, &Expr::is_constant)) {
       output.static_arguments = arguments(output, {});
     }
@@ -34,9 +38,12 @@ nb::tuple Results::arguments(const Output& output, const Bindings& sizes) {
 
 nb::tuple Results::allocate(const Bindings& sizes, std::vector<void*>& addresses) const {
   const bool is_current = empty_strided_.is_valid() && nb::cast<int>(current_gpu_()) == gpu_;
-  auto results = nb::steal<nb::tuple>(PyTuple_New(std::ssize(outputs_)));
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    const Output& output = outputs_[i];
+  auto results = nb::steal<nb::tuple>(PyTuple_New(fresh_));
+  for (int i = 0; const Output& output : outputs_) {
+    if (output.overwritten) {
+      addresses.push_back(addresses[*output.overwritten]);
+      continue;
+    }
     const nb::object given =
         output.static_arguments.is_valid() ? output.static_arguments : arguments(output, sizes);
     nb::object tensor = is_current
@@ -44,7 +51,7 @@ nb::tuple Results::allocate(const Bindings& sizes, std::vector<void*>& addresses
                             : output.new_empty(given[0]);
     if (!tensor.is_valid()) throw nb::python_error();
     addresses.push_back(data_of(view_of(tensor)));
-    PyTuple_SET_ITEM(results.ptr(), i, tensor.release().ptr());
+    PyTuple_SET_ITEM(results.ptr(), i++, tensor.release().ptr());
   }
   return results;
 }

@@ -8,7 +8,7 @@
 #include "base/check.h"
 #include "engine/engine.h"
 #include "results.h"
-#include "runtime/context.h"
+#include "runtime/executor.h"
 
 namespace cupola::python {
 namespace {
@@ -28,12 +28,14 @@ Memory allocate_with(const nb::object& new_bytes, int64_t bytes) {
 
 class Runner {
  public:
-  Runner(const Engine& engine, const std::vector<nb::object>& outputs, const nb::object& scratch)
+  Runner(const CompiledModel& engine, const std::vector<nb::object>& outputs,
+         const nb::object& scratch)
       : engine_(engine),
         device_(view_of(scratch).device),
         new_bytes_(scratch.attr("new_empty")),
         is_neg_(nb::module_::import_("torch").attr("Tensor").attr("is_neg")),
-        results_(engine.plan().outputs, outputs, device_) {
+        mark_written_(nb::module_::import_("torch").attr("_C").attr("_increment_version")),
+        results_(engine.plan(), outputs, device_) {
     require(engine.executable() && engine.executable()->device().name() == name_of(device_),
             "the runner does not fit its engine");
   }
@@ -42,10 +44,31 @@ class Runner {
   Runner& operator=(const Runner&) = delete;
 
   nb::tuple call(const nb::args& given) {
+    try {
+      return run(given);
+    } catch (const nb::python_error& error) {
+      nb::module_::import_("cupola.errors").attr("raise_if_out_of_memory")(error.value());
+      throw;
+    }
+  }
+
+ private:
+  struct Slot {
+    Slot(const Runner& runner, Stream stream)
+        : executor(runner.engine_.executable(), stream,
+                   [&runner](int64_t bytes) { return allocate_with(runner.new_bytes_, bytes); }) {}
+
+    std::mutex mutex;
+    Executor executor;
+  };
+
+  /// Dense stand-ins for inputs, by position.
+  using Copies = std::map<size_t, nb::object>;
+
+  nb::tuple run(const nb::args& given) {
     engine_.signature().check_count(given.size());
     std::vector<Argument> arguments;
     std::vector<void*> addresses;
-    std::vector<nb::object> copies;
     arguments.reserve(given.size());
     addresses.reserve(given.size() + engine_.plan().outputs.size());
     for (nb::handle tensor : given) {
@@ -54,31 +77,69 @@ class Runner {
       addresses.push_back(is_usable(tensor, view) ? data_of(view) : nullptr);
     }
     const Bindings sizes = engine_.signature().bind(arguments);
+    const bool writes_inputs = !engine_.plan().overwrites.empty();
+    if (writes_inputs) check_writable(given, arguments, addresses);
+    Copies copies;
     for (size_t i = 0; i < given.size(); ++i) {
       if (!addresses[i]) [[unlikely]]
-        addresses[i] = data_of(view_of(copies.emplace_back(dense_copy(given[i]))));
+        addresses[i] = data_of(view_of(copies[i] = dense_copy(given[i])));
     }
 
     nb::tuple results = results_.allocate(sizes, addresses);
 
-    Slot& slot = slot_for(current_stream(device_));
+    const Stream stream = current_stream(device_);
+    Slot& slot = slot_for(stream);
     {
       const nb::gil_scoped_release no_gil;
-      const std::scoped_lock lock(slot.mutex);
-      slot.context.run(sizes, addresses);
+      const std::scoped_lock lock(writes_inputs ? turn_ : slot.mutex);
+      if (writes_inputs) follow_last_call(stream);
+      slot.executor.run(sizes, addresses);
     }
+    if (writes_inputs) finish_writing(given, copies);
     return results;
   }
 
- private:
-  struct Slot {
-    Slot(const Runner& runner, Stream stream)
-        : context(runner.engine_.executable(), stream,
-                  [&runner](int64_t bytes) { return allocate_with(runner.new_bytes_, bytes); }) {}
+  /// An input with no address is to be copied. Its first element then stands for it, as views may
+  /// interleave without overlapping.
+  void check_writable(const nb::args& given, std::vector<Argument> arguments,
+                      std::vector<void*> addresses) const {
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (addresses[i]) continue;
+      const DLTensor view = view_of(given[i]);
+      if (std::ranges::count(shape_of(view), 0) > 0) continue;
+      for (int axis = 0; axis < view.ndim && engine_.signature().is_written(i); ++axis) {
+        require<InputError>(view.shape[axis] == 1 || view.strides[axis] != 0,
+                            "the engine writes to input '{}', whose elements share memory. Pass "
+                            "a clone of it.",
+                            engine_.signature().name(i));
+      }
+      arguments[i].shape = {};
+      addresses[i] = data_of(view);
+    }
+    engine_.signature().check_overlaps(arguments, addresses);
+  }
 
-    std::mutex mutex;
-    Context context;
-  };
+  /// Each call reads what the one before wrote, on whichever stream that ran. The order of a
+  /// captured call is for the owner of the graph to keep.
+  void follow_last_call(Stream stream) {
+    if (last_stream_ == stream) return;
+    Device& device = engine_.executable()->device();
+    if (device.is_capturing(stream)) return;
+    if (last_stream_) device.order(*last_stream_, stream);
+    last_stream_ = stream;
+  }
+
+  void finish_writing(const nb::args& given, const Copies& copies) const {
+    nb::list in_place;
+    for (const auto& [output, input] : engine_.plan().overwrites) {
+      if (const auto copy = copies.find(input); copy != copies.end()) {
+        given[input].attr("detach")().attr("copy_")(copy->second);
+      } else {
+        in_place.append(given[input]);
+      }
+    }
+    mark_written_(in_place);
+  }
 
   /// The GIL guards the table.
   Slot& slot_for(Stream stream) { return slots_.try_emplace(stream, *this, stream).first->second; }
@@ -123,9 +184,7 @@ class Runner {
 
   /// Whether kernels can read a tensor where it lies. DLPack does not show a pending negation.
   [[nodiscard]] bool is_usable(nb::handle tensor, const DLTensor& view) const {
-    const int64_t alignment = device_.device_type == kDLCUDA ? kAlignment : view.dtype.bits / 8;
-    return is_row_major(view) && reinterpret_cast<uintptr_t>(data_of(view)) % alignment == 0 &&
-           is_neg_(tensor).is(Py_False);
+    return is_dense(view) && is_neg_(tensor).is(Py_False);
   }
 
   static nb::object dense_copy(nb::handle tensor) {
@@ -133,19 +192,21 @@ class Runner {
     return plain.attr("new_empty")(plain.attr("shape")).attr("copy_")(plain);
   }
 
-  const Engine& engine_;
+  const CompiledModel& engine_;
   DLDevice device_;
-  nb::object new_bytes_, is_neg_;
+  nb::object new_bytes_, is_neg_, mark_written_;
   Results results_;
   std::unordered_map<Stream, Slot> slots_;
+  std::mutex turn_;  ///< If the engine writes to its inputs, this guards all slots and the rest.
+  std::optional<Stream> last_stream_;
 };
 
 }  // namespace
 
 void bind_runner(nb::module_& module) {
   nb::class_<Runner>(module, "Runner")
-      .def(nb::init<const Engine&, const std::vector<nb::object>&, const nb::object&>(), "engine"_a,
-           "outputs"_a, "scratch"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<const CompiledModel&, const std::vector<nb::object>&, const nb::object&>(),
+           "engine"_a, "outputs"_a, "scratch"_a, nb::keep_alive<1, 2>())
       .def("__call__", &Runner::call);
 }
 

@@ -1,11 +1,47 @@
 #include "tensor.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <array>
 
 #include "base/check.h"
 
 namespace cupola::python {
 namespace {
+
+struct Encoding {
+  DType dtype;
+  uint8_t code, bits;
+};
+
+constexpr auto kEncodings = std::to_array<Encoding>({
+    {DType::f16, kDLFloat, 16},
+    {DType::f32, kDLFloat, 32},
+    {DType::bf16, kDLBfloat, 16},
+    {DType::i64, kDLInt, 64},
+    {DType::boolean, kDLBool, 8},
+    {DType::i32, kDLInt, 32},
+    {DType::u8, kDLUInt, 8},
+    {DType::i8, kDLInt, 8},
+    {DType::i16, kDLInt, 16},
+    {DType::f64, kDLFloat, 64},
+});
+
+template <class Imported>
+std::optional<Array> import_as(nb::handle object) {
+  const auto array = std::make_shared<Imported>();
+  if (!nb::try_cast(object, *array, false) || !array->is_valid()) return std::nullopt;
+  const auto [code, bits, lanes] = array->dtype();
+  return Array{{.data = const_cast<void*>(array->data()),
+                .device = {static_cast<DLDeviceType>(array->device_type()), array->device_id()},
+                .ndim = static_cast<int>(array->ndim()),
+                .dtype = {code, bits, lanes},
+                .shape = const_cast<int64_t*>(array->shape_ptr()),
+                .strides = const_cast<int64_t*>(array->stride_ptr())},
+               array};
+}
 
 struct Torch {
   PyTypeObject* tensor = nullptr;
@@ -39,33 +75,36 @@ DLTensor view_of(nb::handle tensor) {
 }
 
 std::optional<DType> dtype_of(const DLTensor& view) {
-  const auto key = [](int code, int bits) constexpr { return code << 8 | bits; };
-  switch (key(view.dtype.code, view.dtype.bits)) {
-    case key(kDLBool, 8): return DType::boolean;
-    case key(kDLUInt, 8): return DType::u8;
-    case key(kDLInt, 8): return DType::i8;
-    case key(kDLInt, 16): return DType::i16;
-    case key(kDLInt, 32): return DType::i32;
-    case key(kDLInt, 64): return DType::i64;
-    case key(kDLFloat, 16): return DType::f16;
-    case key(kDLBfloat, 16): return DType::bf16;
-    case key(kDLFloat, 32): return DType::f32;
-    case key(kDLFloat, 64): return DType::f64;
-    default: return std::nullopt;
+  for (const auto& [dtype, code, bits] : kEncodings) {
+    if (view.dtype.code == code && view.dtype.bits == bits) return dtype;
   }
+  return std::nullopt;
 }
 
-bool is_row_major(const DLTensor& view) {
+bool is_dense(const DLTensor& view) {
+  const int alignment = view.device.device_type == kDLCUDA ? kAlignment : (view.dtype.bits + 7) / 8;
+  if (reinterpret_cast<uintptr_t>(data_of(view)) % alignment != 0) return false;
   int64_t expected = 1;
+  bool is_row_major = true;
   for (int axis = view.ndim - 1; axis >= 0; --axis) {
-    if (view.shape[axis] != 1 && view.strides[axis] != expected) return false;
+    is_row_major &= view.shape[axis] == 1 || view.strides[axis] == expected;
     expected *= view.shape[axis];
   }
-  return true;
+  return is_row_major || expected == 0;
 }
 
 std::string name_of(DLDevice device) {
-  return device.device_type == kDLCUDA ? fmt::format("cuda:{}", device.device_id) : "cpu";
+  switch (device.device_type) {
+    case kDLCPU:
+    case kDLCUDAHost: return "cpu";
+    case kDLCUDA:
+    case kDLCUDAManaged: return fmt::format("cuda:{}", device.device_id);
+    default: return fmt::format("DLPack's device type {}", static_cast<int>(device.device_type));
+  }
+}
+
+DLDevice parse_device(const std::string& name) {
+  return name == "cpu" ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, std::stoi(name.substr(5))};
 }
 
 Stream current_stream(DLDevice device) {
@@ -77,19 +116,37 @@ Stream current_stream(DLDevice device) {
   return stream;
 }
 
+std::optional<Array> import_array(nb::handle object, bool for_writing) {
+  return for_writing ? import_as<nb::ndarray<>>(object) : import_as<nb::ndarray<nb::ro>>(object);
+}
+
+nb::object export_array(const Memory& memory, DType dtype, const Ints& shape, DLDevice device) {
+  const nb::capsule owner(new Memory(memory),
+                          [](void* held) noexcept { delete static_cast<Memory*>(held); });
+  const Encoding& encoding = *std::ranges::find(kEncodings, dtype, &Encoding::dtype);
+  const std::vector<size_t> sizes(shape.begin(), shape.end());
+  return nb::ndarray<nb::array_api>(memory.get(), sizes.size(), sizes.data(), owner, nullptr,
+                                    {encoding.code, encoding.bits, 1}, device.device_type,
+                                    device.device_id)
+      .cast();
+}
+
 HostTensors borrow_tensors(const nb::dict& tensors) {
+  const bool has_torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch") != nullptr;
   HostTensors borrowed;
   for (const auto& [key, tensor] : tensors) {
     const auto name = nb::cast<std::string>(key);
-    require(is_tensor(tensor), "weight {} is not a tensor", name);
-    const DLTensor view = view_of(tensor);
+    const std::optional<Array> array =
+        has_torch && is_tensor(tensor) ? Array{view_of(tensor)} : import_array(tensor, false);
+    require(array.has_value(), "weight {} is not a tensor", name);
+    const DLTensor& view = array->view;
     const std::optional<DType> dtype = dtype_of(view);
     if (!dtype) fail("weight {} has a dtype that the IR lacks", name);
     const Type type{*dtype, {shape_of(view).begin(), shape_of(view).end()}};
     const auto bytes = static_cast<size_t>(type.bytes().value());
-    require(bytes == 0 || (view.device.device_type != kDLCUDA && view.data && is_row_major(view)),
+    require(bytes == 0 || (view.device.device_type != kDLCUDA && view.data && is_dense(view)),
             "weight {} is not a dense tensor on the CPU", name);
-    borrowed[name] = {type, {{static_cast<const char*>(data_of(view)), bytes}, nullptr}};
+    borrowed[name] = {type, {{static_cast<const char*>(data_of(view)), bytes}, array->owner}};
   }
   return borrowed;
 }

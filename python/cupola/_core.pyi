@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -55,6 +56,9 @@ class Graph:
     def dtype(self, value: int) -> str: ...
     def shape(self, value: int) -> list[Size | int]: ...
 
+class Folded:
+    """What an engine's recipe has made of a state_dict."""
+
 class Engine:
     @property
     def device(self) -> str | None:
@@ -63,9 +67,64 @@ class Engine:
         """JSON: `target`, `memory`, `steps`, and `replanned`, a reason or null."""
     def save(self, path: os.PathLike[str] | str, front: str) -> None:
         """`front` is JSON of the caller's own, which the file keeps for it."""
+    @property
+    def state_keys(self) -> dict[str, tuple[str, list[int]]]:
+        """What `fold` reads, each with its dtype as PyTorch names it, and its shape."""
+    def fold(self, weights: Mapping[str, Any]) -> Folded:
+        """Runs the recipe on dense CPU arrays, or raises InputError. Changes nothing."""
+    def refit(self, folded: Folded) -> None:
+        """Takes new weights in place, once the calls in flight are done."""
+    def copy(self, folded: Folded | None = None) -> Engine:
+        """An engine with the same plan, and weights of its own."""
+
+class Bundle:
+    """What one file holds."""
+
+    def __init__(
+        self,
+        engines: Sequence[Engine],
+        front: str,
+        tensors: Mapping[str, Any] = {},
+        in_pytorch: Sequence[str] = (),
+    ) -> None:
+        """`front` is the caller's own JSON, and `tensors` are its dense CPU arrays.
+
+        `in_pytorch` names the ops that no engine runs, for the C++ API to refuse.
+        """
+    @property
+    def engines(self) -> list[Engine]: ...
+    @property
+    def front(self) -> str: ...
+    @property
+    def tensors(self) -> dict[str, Any]:
+        """New copies, for `from_dlpack`."""
+    @property
+    def version(self) -> int:
+        """The format of the file that it came from."""
+    def save(self, path: os.PathLike[str] | str) -> None: ...
+    def to_bytes(self) -> bytes: ...
+    @staticmethod
+    def load(source: os.PathLike[str] | str | bytes, device: str | None) -> Bundle:
+        """`device` is "cpu", "cuda:0" or "none". By default it is of the kind built for."""
+
+class ArrayRunner:
+    """Calls an engine on DLPack arrays, without PyTorch, and waits for the results."""
+
+    def __init__(self, engine: Engine) -> None: ...
+    def __call__(self, *inputs: object) -> tuple[Any, ...]:
+        """The outputs that overwrite no input, for `from_dlpack`."""
+
+class Watch:
+    """Tells whether tensors still have the same identity, address and version."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None: ...
+    def matches(self, tensors: Sequence[torch.Tensor]) -> bool: ...
 
 class Runner:
-    """Calls an engine on PyTorch's current stream, with every check."""
+    """Calls an engine on PyTorch's current stream, with every check.
+
+    Outputs that overwrite an input are left out, here and in the results.
+    """
 
     def __init__(
         self, engine: Engine, outputs: Sequence[torch.Tensor], scratch: torch.Tensor

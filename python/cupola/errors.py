@@ -1,5 +1,7 @@
 """The exceptions that Cupola raises, from Python and from the C++ core alike."""
 
+import functools
+
 
 class Error(Exception):
     """The base of every error that Cupola raises."""
@@ -19,3 +21,17 @@ class EngineFileError(Error):
 
 class DeviceError(Error):
     """A device is missing, is of the wrong kind, or has failed."""
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """If PyTorch's allocator raised `error`, raises a DeviceError that is of its class too."""
+    if type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error):
+        raise _also_a_device_error(type(error))(f"no memory is left for this: {error}") from error
+
+
+@functools.cache
+def _also_a_device_error(base: type[BaseException]) -> type[BaseException]:
+    def reduce(error: BaseException) -> tuple[object, ...]:
+        return DeviceError, error.args
+
+    return type("DeviceError", (DeviceError, base), {"__module__": __name__, "__reduce__": reduce})

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <random>
@@ -28,11 +29,20 @@ struct Descriptor {
   int id;
 };
 
+/// The deleter of a mapping, by which Bytes know that they are one.
+struct Mapping {
+  fs::path path;
+  struct stat status;
+
+  void operator()(void* data) const { munmap(data, status.st_size); }
+};
+
 }  // namespace
 
 void replace_file(const fs::path& path, std::span<const std::string_view> pieces, bool durable) {
   const fs::path target = fs::weakly_canonical(fs::absolute(path));  // Writes through a link.
-  const fs::path draft = target.parent_path() / fmt::format(".{:08x}.tmp", std::random_device()());
+  const fs::path draft =
+      target.parent_path() / fmt::format(".{:08x}.cupola-draft", std::random_device()());
   const Descriptor file(draft, O_WRONLY | O_CREAT | O_EXCL);
   try {
     for (std::string_view piece : pieces) {
@@ -56,14 +66,31 @@ Bytes Bytes::own(std::string bytes) {
   return {*owner, owner};
 }
 
+void Bytes::evict() const {
+  if (!std::get_deleter<Mapping>(owner)) return;
+  const size_t lead = reinterpret_cast<uintptr_t>(view.data()) % getpagesize();
+  madvise(const_cast<char*>(view.data() - lead), lead + view.size(), MADV_DONTNEED);
+}
+
+bool Bytes::is_stale() const {
+  const auto* mapping = std::get_deleter<Mapping>(owner);
+  struct stat now{};
+  if (!mapping || stat(mapping->path.c_str(), &now) != 0) return false;
+  const struct stat& then = mapping->status;
+  return now.st_dev == then.st_dev && now.st_ino == then.st_ino &&
+         (now.st_size != then.st_size || now.st_mtim.tv_sec != then.st_mtim.tv_sec ||
+          now.st_mtim.tv_nsec != then.st_mtim.tv_nsec);
+}
+
 Bytes map_file(const fs::path& path) {
-  const size_t size = fs::file_size(path);
-  if (size == 0) return {};
+  if (fs::file_size(path) == 0) return {};  // This also refuses all but regular files.
   const Descriptor file(path, O_RDONLY);
+  Mapping mapping{fs::absolute(path), {}};
+  check_errno(fstat(file.id, &mapping.status) == 0);
+  const auto size = static_cast<size_t>(mapping.status.st_size);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.id, 0);
   check_errno(data != MAP_FAILED);
-  return {{static_cast<const char*>(data), size},
-          std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); })};
+  return {{static_cast<const char*>(data), size}, std::shared_ptr<void>(data, std::move(mapping))};
 }
 
 }  // namespace cupola

@@ -3,46 +3,62 @@
 #include "base/check.h"
 #include "engine/evaluate.h"
 #include "engine/places.h"
-#include "passes/fold_constants.h"
+#include "engine/refit.h"
 #include "passes/passes.h"
 
 namespace cupola {
 namespace {
 
-/// The tensors, other than the state_dict's, that running a recipe again would need: those that
-/// are combined with one. A result that follows from such constants alone never changes.
-HostTensors constants_for_refit(const Recipe& recipe, const HostTensors& weights) {
-  const Graph& graph = recipe.graph;
-  std::vector<bool> changes(graph.size()), needed(graph.size());
-  for (Value value = 0; value < graph.size(); ++value) {
-    const Node& node = graph[value];
-    changes[value] = node.op == Op::weight
-                         ? recipe.state_keys.contains(node.text("name"))
-                         : std::ranges::any_of(node.operands, [&](Value v) { return changes[v]; });
+/// Reads stored tensors for an Executable. A mapped one leaves memory when the next is asked for,
+/// so that loading never holds a second copy of them all.
+class Reader {
+ public:
+  explicit Reader(const HostTensors& tensors) : tensors_(tensors) {}
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+  ~Reader() { last_.evict(); }
+
+  std::string_view operator()(const std::string& name) {
+    std::exchange(last_, tensors_.at(name).bytes).evict();
+    return last_.view;
   }
-  HostTensors constants;
-  for (Value value = graph.size() - 1; value >= 0; --value) {
-    const Node& node = graph[value];
-    if (!changes[value] && !needed[value]) continue;
-    for (Value operand : node.operands) needed[operand] = true;
-    if (node.op != Op::weight || changes[value]) continue;
-    const auto& [type, bytes] = weights.at(node.text("name"));
-    constants[node.text("name")] = {type, Bytes::own(std::string(bytes.view))};
+
+ private:
+  const HostTensors& tensors_;
+  Bytes last_;
+};
+
+void check_fresh(const HostTensors& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    require<EngineFileError>(
+        !tensor.bytes.is_stale(),
+        "the file that this engine was loaded from has been overwritten, and "
+        "its weights with it. The engine still runs, but load it anew for this.");
   }
-  return constants;
+}
+
+HostTensors updated(HostTensors weights, const HostTensors& folded) {
+  for (const auto& [name, tensor] : folded) {
+    require(weights.contains(name) && weights[name].type == tensor.type,
+            "these weights were folded for another engine");
+    weights[name] = tensor;
+  }
+  check_fresh(weights);
+  return weights;
 }
 
 }  // namespace
 
-Engine::Engine(Contents contents, Device* device)
-    : contents_(std::move(contents)), signature_(plan()) {
+CompiledModel::CompiledModel(Contents contents, Device* device,
+                             std::optional<std::string> replanned)
+    : contents_(std::move(contents)), signature_(plan()), replanned_(std::move(replanned)) {
   if (!device) return;
-  executable_ = std::make_shared<Executable>(
-      plan(), contents_.planned.binaries, *device,
-      [&](const std::string& name) { return contents_.weights.at(name).bytes.view; });
+  Reader reader(contents_.weights);
+  executable_ = std::make_shared<Executable>(plan(), contents_.binaries, *device, std::ref(reader));
 }
 
-Engine Engine::compile(const Model& model, const CompileOptions& options) {
+std::shared_ptr<CompiledModel> CompiledModel::compile(const Model& model,
+                                                      const CompileOptions& options) {
   PlanOptions planning = options_for(options.place);
   planning.usual = model.usual;
   planning.level = options.level;
@@ -52,17 +68,25 @@ Engine Engine::compile(const Model& model, const CompileOptions& options) {
       options.precision, [&](const Graph& condition) { return holds(condition, model.weights); }};
   const auto [graph, recipe] = fold_constants(optimize(model.graph, context), model.state_keys);
 
-  Contents contents{graph, recipe, options.level, {}, constants_for_refit(recipe, model.weights),
-                    {}};
+  Contents contents{graph, recipe, options.level, {}, constants_for_refit(recipe, model.weights)};
   const std::vector<HostTensor> folded = evaluate_constants(recipe.graph, model.weights);
   for (size_t i = 0; i < folded.size(); ++i) contents.weights[recipe.names[i]] = folded[i];
 
-  contents.planned = make_plan(graph, contents.weights, planning);
-  contents.planned.plan.input_names = model.input_names;
-  return {std::move(contents), planning.device};
+  Planned planned = make_plan(graph, contents.weights, planning);
+  contents.plan = std::move(planned.plan);
+  contents.plan.input_names = model.input_names;
+  contents.binaries = std::move(planned.binaries);
+  return std::make_shared<CompiledModel>(std::move(contents), planning.device);
 }
 
-Json Engine::describe() const {
+Contents CompiledModel::contents() const {
+  const std::scoped_lock lock(mutex_);
+  check_fresh(contents_.weights);
+  check_fresh(contents_.constants);
+  return contents_;
+}
+
+Json CompiledModel::describe() const {
   const Variant& variant = plan().variant(plan().usual);
   const MemoryPlan memory = plan_memory(variant, plan().usual);
   Json steps = Json::array();
@@ -74,6 +98,39 @@ Json Engine::describe() const {
             {"workspace", memory.workspace}}},
           {"steps", steps},
           {"replanned", replanned_ ? Json(*replanned_) : Json()}};
+}
+
+Recipe CompiledModel::recipe() const {
+  const std::scoped_lock lock(mutex_);
+  Recipe recipe;
+  explain_damage("cannot refit the engine", [&] { recipe = contents_.read_recipe(); });
+  return recipe;
+}
+
+std::map<std::string, Type> CompiledModel::state_types() const {
+  return cupola::state_types(recipe());
+}
+
+HostTensors CompiledModel::fold(const HostTensors& state) const {
+  check_fresh(contents_.constants);
+  return fold_again(recipe(), contents_.constants, state);
+}
+
+void CompiledModel::refit(const HostTensors& folded) {
+  const std::scoped_lock lock(mutex_);
+  HostTensors weights = updated(contents_.weights, folded);
+  if (executable_) {
+    Reader reader(weights);
+    executable_->replace_weights(std::ref(reader));
+  }
+  contents_.weights = std::move(weights);
+}
+
+std::shared_ptr<CompiledModel> CompiledModel::copy(const HostTensors& folded) const {
+  Contents own = contents();
+  own.weights = updated(std::move(own.weights), folded);
+  Device* device = executable_ ? &executable_->device() : nullptr;
+  return std::make_shared<CompiledModel>(std::move(own), device, replanned_);
 }
 
 }  // namespace cupola

@@ -2,10 +2,10 @@
 
 // The one place above both the compiler and the runtime.
 
-#include <filesystem>
+#include <mutex>
 #include <set>
 
-#include "ir/graph.h"
+#include "engine/manifest.h"
 #include "plan/planner.h"
 #include "runtime/executable.h"
 #include "runtime/signature.h"
@@ -29,41 +29,42 @@ struct CompileOptions {
   Progress progress;
 };
 
-/// A compiled model: all that its file holds, and that on a device. It does not change.
-class Engine {
+/// An engine: all that a file holds of it, and that on a device. Only its weights ever change, and
+/// any thread may use it.
+class CompiledModel {
  public:
-  /// What the file holds. The graph and the recipe stay JSON until something needs them.
-  struct Contents {
-    Json graph, recipe;
-    int level;
-    HostTensors weights;    ///< Folded, in their logical layout.
-    HostTensors constants;  ///< What the recipe reads that no state_dict has.
-    Planned planned;
-  };
+  /// With no device, it can be saved but not run. `replanned` is why it has a new plan, if it has.
+  CompiledModel(Contents contents, Device* device, std::optional<std::string> replanned = {});
 
-  static Engine compile(const Model& model, const CompileOptions& options);
+  static std::shared_ptr<CompiledModel> compile(const Model& model, const CompileOptions& options);
 
-  /// Returns the engine, and the `front` that it was saved with. With no `device` it goes to the
-  /// CPU or the first GPU, as it was built. On another kind of device it is planned again.
-  static std::pair<Engine, std::string> load(const std::filesystem::path& path,
-                                             const std::optional<std::string>& device);
-  /// `front` is JSON that the file keeps for the caller.
-  void save(const std::filesystem::path& path, std::string_view front) const;
-
-  [[nodiscard]] const Plan& plan() const { return contents_.planned.plan; }
+  [[nodiscard]] const Plan& plan() const { return contents_.plan; }
   [[nodiscard]] const Signature& signature() const { return signature_; }
-  /// Null if the engine was built for a GPU that is absent.
-  [[nodiscard]] const std::shared_ptr<const Executable>& executable() const { return executable_; }
+  /// Null if the engine is on no device.
+  [[nodiscard]] std::shared_ptr<const Executable> executable() const { return executable_; }
+  [[nodiscard]] const std::optional<std::string>& replanned() const { return replanned_; }
+  /// Throws EngineFileError if its weights lie in a file that has been overwritten.
+  [[nodiscard]] Contents contents() const;
 
   /// What the report shows: the target, the memory and the steps at the usual sizes.
   [[nodiscard]] Json describe() const;
 
- private:
-  Engine(Contents contents, Device* device);
+  /// The tensors of a state_dict that fold() reads.
+  [[nodiscard]] std::map<std::string, Type> state_types() const;
+  /// The folded weights that follow from `state`. Throws InputError if it does not fit.
+  [[nodiscard]] HostTensors fold(const HostTensors& state) const;
+  /// Takes what fold() gave, once the calls in flight are done.
+  void refit(const HostTensors& folded);
+  /// An engine with the same plan and weights of its own: these, but for any in `folded`.
+  [[nodiscard]] std::shared_ptr<CompiledModel> copy(const HostTensors& folded = {}) const;
 
+ private:
+  [[nodiscard]] Recipe recipe() const;
+
+  mutable std::mutex mutex_;  ///< Guards the weights in `contents_`.
   Contents contents_;
   Signature signature_;
-  std::shared_ptr<const Executable> executable_;
+  std::shared_ptr<Executable> executable_;
   std::optional<std::string> replanned_;
 };
 

@@ -2,7 +2,7 @@
 
 #include "engine/places.h"
 #include "ir/rewrite.h"
-#include "runtime/context.h"
+#include "runtime/executor.h"
 
 namespace cupola {
 
@@ -31,9 +31,10 @@ std::vector<HostTensor> evaluate_constants(const Graph& graph, const HostTensors
   }
 
   auto [plan, binaries] = make_plan(function, {}, options);
-  Context context(std::make_shared<Executable>(std::move(plan), std::move(binaries), host, nullptr),
-                  nullptr, [&](int64_t bytes) { return host.allocate(bytes); });
-  context.run({}, arguments);
+  Executor executor(
+      std::make_shared<Executable>(std::move(plan), std::move(binaries), host, nullptr), nullptr,
+      [&](int64_t bytes) { return host.allocate(bytes); });
+  executor.run({}, arguments);
   return results;
 }
 

@@ -1,5 +1,7 @@
 #include "engine/places.h"
 
+#include <charconv>
+
 #include "base/cache.h"
 #include "base/check.h"
 #include "cpu/cpu.h"
@@ -10,8 +12,12 @@ namespace cupola {
 
 Device& open_device(const std::string& name) {
   if (name == "cpu") return cpu::device();
-  require<DeviceError>(name.starts_with("cuda:"), "Cupola runs on cpu or cuda, not on {}", name);
-  return cuda::Gpu::open(std::stoi(name.substr(5)));
+  constexpr std::string_view kGpu = "cuda:";
+  int ordinal = -1;
+  if (name.starts_with(kGpu)) std::from_chars(&name[kGpu.size()], &name[name.size()], ordinal);
+  require<DeviceError>(name == fmt::format("cuda:{}", ordinal),
+                       "the device must be \"cpu\" or \"cuda:N\", not {:?}", name);
+  return cuda::Gpu::open(ordinal);
 }
 
 PlanOptions options_for(const std::string& place) {
@@ -26,8 +32,12 @@ PlanOptions options_for(const std::string& place) {
             nullptr};
   }
   Device& device = open_device(place);
-  targets.store(device.target().architecture, Json(device.target()).dump());
-  return {cuda::backend(), device.target(), &device};
+  const Target& target = device.target();
+  const std::string entry = Json(target).dump();
+  if (target.limits.empty() && targets.find(target.architecture) != entry) {
+    targets.store(target.architecture, entry);
+  }
+  return {cuda::backend(), target, &device};
 }
 
 }  // namespace cupola

@@ -8,16 +8,14 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/parallel.h"
+#include "runtime/limits.h"
 
 namespace cupola {
 namespace {
 
-namespace fs = std::filesystem;
 using Entry = HostTensors::value_type;
 
 constexpr auto kManifest = "manifest";
-constexpr uint64_t kMostHeaderBytes = 100'000'000;  // The limit of safetensors itself.
-constexpr int kMostNesting = 200;
 
 std::string with_case(std::string_view text, int (*convert)(int)) {
   std::string result(text);
@@ -42,25 +40,75 @@ std::map<std::string, std::string> checksums(const HostTensors& tensors) {
   return by_name;
 }
 
-Json parse(std::string_view text) {
-  return Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
-    require<Error>(depth <= kMostNesting, "its JSON nests more than {} deep", kMostNesting);
-    return true;
-  });
+/// How deep the brackets of JSON text go. The parser's own hook for that takes quadratic time.
+int64_t nesting(std::string_view text) {
+  int64_t depth = 0, deepest = 0;
+  bool is_quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      is_quoted = !is_quoted;
+    } else if (is_quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '[' || c == '{') {
+      deepest = std::max(deepest, ++depth);
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+  return deepest;
 }
 
 HostTensor read_tensor(const std::string& name, const Json& entry, const Bytes& data) {
   const Ints shape = entry.at("shape");
+  require<Error>(shape.size() <= kMostAxes, "{:?} has more than {} axes", name, kMostAxes);
   const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
   const Type type{parse_dtype(with_case(entry.at("dtype").get<std::string>(), std::tolower)),
                   to_shape(shape)};
   require<Error>(end <= data.view.size(), "it is cut short, within {:?}", name);
-  require<Error>(begin <= end && type.bytes() == static_cast<int64_t>(end - begin),
+  require<Error>(begin <= end && std::ranges::none_of(shape, [](int64_t n) { return n < 0; }) &&
+                     type.bytes() == static_cast<int64_t>(end - begin),
                  "the size of {:?} does not fit its shape", name);
-  return {type, data.part(begin, end - begin)};
+  const Bytes bytes = data.part(begin, end - begin);
+  require<Error>(reinterpret_cast<uintptr_t>(bytes.view.data()) % size_of(type.dtype) == 0,
+                 "{:?} is not aligned", name);
+  return {type, bytes};
 }
 
-EngineFile read_container(const Bytes& file) {
+/// Tensors must fill the data without gaps or overlaps. That also bounds the work of checking them.
+void check_tiling(const HostTensors& tensors, std::string_view data) {
+  std::vector<std::pair<const char*, size_t>> parts;
+  for (const auto& [name, tensor] : tensors) {
+    parts.emplace_back(tensor.bytes.view.data(), tensor.bytes.view.size());
+  }
+  std::ranges::sort(parts);
+  const char* next = data.data();
+  for (const auto& [start, size] : parts) {
+    require<Error>(start == next, "its tensors overlap or leave a gap");
+    next += size;
+  }
+  require<Error>(next == data.data() + data.size(), "it has bytes after its last tensor");
+}
+
+int read_version(const std::string& text) {
+  for (int version = 1; version <= kFormatVersion; ++version) {
+    if (text == std::to_string(version)) return version;
+  }
+  fail<Error>("it has format {:?}, and Cupola " CUPOLA_VERSION
+              " reads formats up to {}. Upgrade Cupola",
+              text, kFormatVersion);
+}
+
+}  // namespace
+
+Json parse_limited(std::string_view text) {
+  require<Error>(text.size() <= kMostManifestBytes, "its manifest is larger than {} MiB",
+                 kMostManifestBytes >> 20);
+  require<Error>(nesting(text) <= kMostNesting, "its JSON nests more than {} deep", kMostNesting);
+  return Json::parse(text);
+}
+
+EngineFile decode(const Bytes& file) {
   uint64_t header_bytes = 0;
   require<Error>(!file.view.empty(), "it is empty");
   require<Error>(!file.view.starts_with("PK\3\4"),
@@ -75,38 +123,36 @@ EngineFile read_container(const Bytes& file) {
   const size_t data_start = sizeof header_bytes + header_bytes;
   require<Error>(data_start <= file.view.size(), "it is cut short, within its header");
 
-  Json header = parse(file.view.substr(sizeof header_bytes, header_bytes));
+  Json header = parse_limited(file.view.substr(sizeof header_bytes, header_bytes));
   const Json metadata = header.value("__metadata__", Json::object());
   header.erase("__metadata__");
   require<Error>(metadata.value("format", "") == "cupola",
                  "it holds weights but no engine. Load them into the model and compile that");
-  const std::string version = metadata.at("version");
-  require<Error>(version == std::to_string(kFormatVersion),
-                 "it has format {}, and Cupola " CUPOLA_VERSION " reads format {}. Upgrade Cupola",
-                 version, kFormatVersion);
 
-  EngineFile result;
+  EngineFile result{.version = read_version(metadata.at("version"))};
   const Bytes data = file.part(data_start, file.view.size() - data_start);
   for (const auto& [name, entry] : header.items())
     result.tensors[name] = read_tensor(name, entry, data);
+  check_tiling(result.tensors, data.view);
 
   const auto manifest = result.tensors.extract(kManifest);
   require<Error>(
       manifest && checksum({kManifest, manifest.mapped()}) == metadata.value("checksum", ""),
       "its manifest is damaged. Copy the file again, or compile anew");
-  result.manifest = parse(manifest.mapped().bytes.view);
+  result.manifest = parse_limited(manifest.mapped().bytes.view);
   require<Error>(Json(checksums(result.tensors)) == result.manifest.at("checksums"),
                  "its tensors are damaged. Copy the file again, or compile anew");
   result.manifest.erase("checksums");
   return result;
 }
 
-}  // namespace
-
-void write_engine_file(const fs::path& path, const EngineFile& file) {
+std::vector<Bytes> encode(const EngineFile& file) {
   Json with_sums = file.manifest;
   with_sums["checksums"] = checksums(file.tensors);
   const Bytes text = Bytes::own(with_sums.dump());
+  require<EngineFileError>(text.view.size() <= kMostManifestBytes,
+                           "cannot save this engine: its manifest is larger than {} MiB",
+                           kMostManifestBytes >> 20);
   const Entry manifest{kManifest, {{DType::u8, {std::ssize(text.view)}}, text}};
 
   // Safetensors allows no gaps. With the widest elements first, each tensor is aligned anyway.
@@ -117,9 +163,9 @@ void write_engine_file(const fs::path& path, const EngineFile& file) {
 
   Json header{{"__metadata__",
                {{"format", "cupola"},
-                {"version", std::to_string(kFormatVersion)},
+                {"version", std::to_string(file.version)},
                 {"checksum", checksum(manifest)}}}};
-  std::vector<std::string_view> pieces(2);
+  std::vector<Bytes> pieces(1);
   size_t end = 0;
   for (const Entry* entry : entries) {
     const auto& [type, bytes] = entry->second;
@@ -127,36 +173,37 @@ void write_engine_file(const fs::path& path, const EngineFile& file) {
                             {"shape", type.shape},
                             {"data_offsets", {end, end + bytes.view.size()}}};
     end += bytes.view.size();
-    pieces.push_back(bytes.view);
+    pieces.push_back(bytes);
   }
   std::string header_text = header.dump();
   header_text.resize((header_text.size() + 7) / 8 * 8, ' ');
   const uint64_t header_bytes = header_text.size();
-  pieces[0] = {reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes};
-  pieces[1] = header_text;
-
-  try {
-    require<EngineFileError>(!fs::exists(path) || fs::is_regular_file(path),
-                             "cannot save to {}: it is not a regular file", path.string());
-    replace_file(path, pieces, true);
-  } catch (const std::system_error& error) {
-    fail<EngineFileError>("cannot save to {}: {}. Any earlier file there is as it was.",
-                          path.string(), error.code().message());
-  }
+  pieces[0] = Bytes::own(
+      std::string(reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes) + header_text);
+  return pieces;
 }
 
-EngineFile read_engine_file(const fs::path& path) {
+void explain_damage(std::string_view action, const std::function<void()>& read) {
   const auto refuse = [&](std::string_view cause) {
-    return EngineFileError(fmt::format("cannot load {}: {}.", path.string(), cause));
+    return EngineFileError(fmt::format("{}: {}.", action, cause));
+  };
+  const auto malformed = [&](std::string_view detail) {
+    constexpr size_t kMostQuoted = 300;
+    return refuse(fmt::format("it is malformed ({})", detail.substr(0, kMostQuoted)));
   };
   try {
-    return read_container(map_file(path));
+    read();
+  } catch (const DeviceError&) {
+    throw;
   } catch (const std::system_error& error) {
     throw refuse(error.code().message());
   } catch (const Json::exception& error) {
-    throw refuse(fmt::format("its header is damaged ({})", error.what()));
-  } catch (const InternalError&) {
-    throw refuse("its header is damaged");
+    throw malformed(error.what());
+  } catch (const std::logic_error& error) {
+    throw malformed(error.what());
+  } catch (const InternalError& error) {
+    const std::string_view text = error.what();
+    throw malformed(text.substr(text.find(": ") + 2));
   } catch (const Error& error) {
     throw refuse(error.what());
   }

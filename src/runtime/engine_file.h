@@ -8,17 +8,26 @@
 
 namespace cupola {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 
 struct EngineFile {
   Json manifest;
   HostTensors tensors;
+  int version = kFormatVersion;
 };
 
-/// Replaces `path` whole, or leaves it as it was and throws EngineFileError.
-void write_engine_file(const std::filesystem::path& path, const EngineFile& file);
+/// The file's bytes, in pieces that share the tensors' memory.
+std::vector<Bytes> encode(const EngineFile& file);
 
-/// The tensors point into the mapped file, and match their checksums. Throws EngineFileError.
-EngineFile read_engine_file(const std::filesystem::path& path);
+/// The tensors point into `bytes`, and match their checksums. What it throws is for
+/// explain_damage().
+EngineFile decode(const Bytes& bytes);
+
+/// Parses JSON from a file, within the limits on its size and nesting.
+Json parse_limited(std::string_view text);
+
+/// Runs `read`, and turns whatever it throws on account of a file into EngineFileError, whose
+/// message starts with `action`.
+void explain_damage(std::string_view action, const std::function<void()>& read);
 
 }  // namespace cupola

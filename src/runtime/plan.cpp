@@ -14,7 +14,8 @@ constexpr auto kSpaces =
 }  // namespace
 
 int Target::capability() const {
-  return architecture.starts_with("sm_") ? std::stoi(architecture.substr(3)) : 0;
+  const std::string& features = limits.empty() ? architecture : limits;
+  return features.starts_with("sm_") ? std::stoi(features.substr(3)) : 0;
 }
 
 const Variant& Plan::variant(const Bindings& sizes) const {

@@ -19,8 +19,10 @@ struct Target {
   int shared_bytes = 0;  ///< The most that one block may have.
   /// The versions of the libraries whose algorithms a plan names; empty without the GPU.
   std::map<std::string, int64_t> libraries = {};
+  /// An older architecture whose features and shared memory the plan keeps to, if any.
+  std::string limits = {};
 
-  /// 90 for sm_90; 0 for the CPU.
+  /// 90 for sm_90, or that of its `limits`; 0 for the CPU.
   [[nodiscard]] int capability() const;
   bool operator==(const Target&) const = default;
 };
@@ -105,8 +107,8 @@ void from_json(const Json& json, Weight& weight);
 void to_json(Json& json, const Plan& plan);
 void from_json(const Json& json, Plan& plan);
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Range, min, max)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Target, architecture, name, multiprocessors, shared_bytes,
-                                   libraries)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Target, architecture, name, multiprocessors,
+                                                shared_bytes, libraries, limits)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Note, tactic, ops, modules, sources, microseconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, kind, parameters, operands, code, note)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, guard, steps, buffers, workspace)

@@ -14,7 +14,9 @@ std::string describe(Range range) {
 
 }  // namespace
 
-Signature::Signature(const Plan& plan) : types_(plan.inputs), names_(plan.input_names) {
+Signature::Signature(const Plan& plan)
+    : types_(plan.inputs), names_(plan.input_names), written_(types_.size()) {
+  for (const auto& [output, input] : plan.overwrites) written_.at(input) = true;
   require(names_.size() == types_.size(), "each input needs a name");
   const auto has_source = [&](Expr symbol) {
     return std::ranges::find(sources_, symbol, &Source::symbol) != sources_.end();
@@ -24,7 +26,7 @@ Signature::Signature(const Plan& plan) : types_(plan.inputs), names_(plan.input_
       const Expr size = types_[input].shape[axis];
       if (size.variables().size() != 1 || has_source(size.variables()[0])) continue;
       const Expr symbol = size.variables()[0];
-      if (const std::optional<Expr> scale = stride_along(size, symbol)) {
+      if (const std::optional<Expr> scale = stride_along(size, symbol); scale && *scale != 0) {
         sources_.push_back({symbol, input, axis, scale->value(), (size - *scale * symbol).value()});
       }
     }
@@ -68,6 +70,38 @@ Bindings Signature::bind(std::span<const Argument> arguments) const {
     }
   }
   return sizes;
+}
+
+void Signature::check_overlaps(std::span<const Argument> tensors,
+                               std::span<void* const> addresses) const {
+  struct Span {
+    uintptr_t begin, end;
+    size_t tensor;
+  };
+  std::vector<Span> spans;
+  spans.reserve(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    int64_t bytes = size_of(tensors[i].dtype);
+    for (int64_t size : tensors[i].shape) bytes *= size;
+    const auto begin = reinterpret_cast<uintptr_t>(addresses[i]);
+    if (bytes > 0) spans.push_back({begin, begin + bytes, i});
+  }
+  std::ranges::sort(spans, {}, &Span::begin);
+
+  const size_t inputs = types_.size();
+  const auto is_output = [&](size_t i) { return i >= inputs || written_[i]; };
+  const auto spell = [&](size_t i) {
+    return i < inputs ? fmt::format("input '{}'", names_[i]) : fmt::format("output {}", i - inputs);
+  };
+  for (auto a = spans.begin(); a != spans.end(); ++a) {
+    for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
+      if (!is_output(a->tensor) && !is_output(b->tensor)) continue;
+      const auto [first, second] = std::minmax(a->tensor, b->tensor);
+      fail<InputError>(
+          "{} and {} share memory, and the engine writes to {}. Pass separate tensors.",
+          spell(first), spell(second), spell(is_output(first) ? first : second));
+    }
+  }
 }
 
 void Signature::refuse_shape(size_t input, const Argument& given, const Bindings& sizes) const {

@@ -21,6 +21,11 @@ class Signature {
   /// Throws InputError, naming the argument. Allocates nothing if all sizes are static.
   [[nodiscard]] Bindings bind(std::span<const Argument> arguments) const;
   void check_count(size_t count) const;
+  /// Throws InputError if a tensor that the call writes shares memory with another. `tensors` are
+  /// dense: the inputs, then any outputs that the caller has placed.
+  void check_overlaps(std::span<const Argument> tensors, std::span<void* const> addresses) const;
+
+  [[nodiscard]] bool is_written(size_t input) const { return written_[input]; }
   [[nodiscard]] const std::string& name(size_t input) const { return names_[input]; }
 
  private:
@@ -35,6 +40,7 @@ class Signature {
 
   std::vector<Type> types_;
   std::vector<std::string> names_;
+  std::vector<bool> written_;
   std::vector<Source> sources_;
 };
 

@@ -22,6 +22,8 @@ const Library& cublaslt() {
 void check_status(cublasStatus_t status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) [[likely]]
     return;
+  require<OutOfMemory>(status != CUBLAS_STATUS_ALLOC_FAILED,
+                       "the GPU ran out of memory in {}. Free some, and try again.", call);
   fail<DeviceError>("{} failed: {} (cuBLAS status {})", call,
                     CUPOLA_LT_STATUS(cublasLtGetStatusString, status), static_cast<int>(status));
 }

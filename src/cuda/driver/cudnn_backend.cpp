@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/check.h"
+#include "runtime/device.h"
 
 namespace cupola::cuda::cudnn {
 namespace {
@@ -25,6 +26,8 @@ const Library& library() {
 void check(cudnnStatus_t status, const char* call) {
   if (status == CUDNN_STATUS_SUCCESS) [[likely]]
     return;
+  require<OutOfMemory>(status != CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED,
+                       "the GPU ran out of memory in {}. Free some, and try again.", call);
   std::array<char, 512> reason{};
   CUPOLA_FUNCTION(library, cudnnGetLastErrorString)(reason.data(), reason.size() - 1);
   fail<DeviceError>("{} failed: {} ({})", call,

@@ -1,6 +1,7 @@
 #include "cuda/driver/driver.h"
 
 #include "base/check.h"
+#include "runtime/device.h"
 
 namespace cupola::cuda {
 
@@ -12,6 +13,8 @@ const Library& driver() {
 void check(CUresult result, const char* call) {
   if (result == CUDA_SUCCESS) [[likely]]
     return;
+  require<OutOfMemory>(result != CUDA_ERROR_OUT_OF_MEMORY,
+                       "the GPU ran out of memory in {}. Free some, and try again.", call);
   const char* meaning = "unknown error";
   CUPOLA_CU_QUIETLY(cuGetErrorString, result, &meaning);
   fail<DeviceError>("{} failed: {} (CUDA error {})", call, meaning ? meaning : "unknown error",

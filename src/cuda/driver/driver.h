@@ -30,4 +30,17 @@ class ContextScope {
   bool pushed_ = false;
 };
 
+/// Lets this thread allocate, load code and wait for streams of our own while the caller captures
+/// a graph, which would otherwise be spoilt by that.
+class BesideCapture {
+ public:
+  BesideCapture() { CUPOLA_CU_QUIETLY(cuThreadExchangeStreamCaptureMode, &mode_); }
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+  ~BesideCapture() { CUPOLA_CU_QUIETLY(cuThreadExchangeStreamCaptureMode, &mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 }  // namespace cupola::cuda

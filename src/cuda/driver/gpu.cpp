@@ -1,8 +1,10 @@
 #include "cuda/driver/gpu.h"
 
 #include <array>
+#include <cstdlib>
 
 #include "base/check.h"
+#include "cuda/backend.h"
 #include "cuda/driver/cublaslt.h"
 #include "cuda/driver/cudnn.h"
 #include "cuda/driver/graph.h"
@@ -36,6 +38,19 @@ Target describe(CUdevice device) {
           {{"cuBLASLt", cublaslt_version()}, {"cuDNN", cudnn_version()}}};
 }
 
+/// CUPOLA_LIMITS has a GPU run what an older one would, to check and time those kernels.
+Target with_limits(Target target) {
+  const char* limits = std::getenv("CUPOLA_LIMITS");
+  if (!limits || !*limits) return target;
+  const Target older = typical_target(limits);
+  require<DeviceError>(older.capability() <= target.capability(),
+                       "CUPOLA_LIMITS is {}, which is newer than this GPU's {}", limits,
+                       target.architecture);
+  target.limits = limits;
+  target.shared_bytes = std::min(target.shared_bytes, older.shared_bytes);
+  return target;
+}
+
 }  // namespace
 
 Gpu& Gpu::open(int ordinal) {
@@ -54,29 +69,32 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
                        "there is no {}: this machine shows {} GPUs", name(), count);
   CUdevice device = 0;
   CUPOLA_CU(cuDeviceGet, &device, ordinal);
-  target_ = describe(device);
+  target_ = with_limits(describe(device));
   CUPOLA_CU(cuDevicePrimaryCtxRetain, &context_, device);
   const ContextScope scope(context_);
   CUPOLA_CU(cuStreamCreate, &execute_stream_, CU_STREAM_NON_BLOCKING);
   CUPOLA_CU(cuStreamCreate, &record_stream_, CU_STREAM_NON_BLOCKING);
   CUPOLA_CU(cuEventCreate, &start_, CU_EVENT_DEFAULT);
   CUPOLA_CU(cuEventCreate, &end_, CU_EVENT_DEFAULT);
+  CUPOLA_CU(cuEventCreate, &handover_, CU_EVENT_DISABLE_TIMING);
 }
 
 std::string Gpu::name() const { return fmt::format("cuda:{}", ordinal_); }
 
 Memory Gpu::allocate(int64_t bytes) {
   const ContextScope scope(context_);
+  const BesideCapture beside;
   CUdeviceptr memory = 0;
   const CUresult result = CUPOLA_FUNCTION(driver, cuMemAlloc)(&memory, std::max<int64_t>(bytes, 1));
-  require<DeviceError>(result != CUDA_ERROR_OUT_OF_MEMORY,
+  require<OutOfMemory>(result != CUDA_ERROR_OUT_OF_MEMORY,
                        "{} has no room for {} MiB more. Free some memory, and call "
                        "torch.cuda.empty_cache().",
                        name(), (bytes >> 20) + 1);
   check(result, "cuMemAlloc");
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
-  return {reinterpret_cast<std::byte*>(memory), [context = context_](std::byte* unused) {
-            const ContextScope inner(context);
+  return {reinterpret_cast<std::byte*>(memory), [this](std::byte* unused) {
+            const std::scoped_lock lock(record_mutex_);
+            const ContextScope inner(context_);
             CUPOLA_CU_QUIETLY(cuCtxSynchronize);
             CUPOLA_CU_QUIETLY(cuMemFree, address(unused));
           }};
@@ -84,6 +102,7 @@ Memory Gpu::allocate(int64_t bytes) {
 
 Memory Gpu::allocate_flag() {
   const ContextScope scope(context_);
+  const BesideCapture beside;
   void* flag = nullptr;  // With unified addressing, the GPU knows it by the same address.
   CUPOLA_CU(cuMemHostAlloc, &flag, sizeof(int32_t), CU_MEMHOSTALLOC_DEVICEMAP);
   return {static_cast<std::byte*>(flag), [context = context_](std::byte* unused) {
@@ -96,12 +115,28 @@ void Gpu::copy(void* to, const void* from, int64_t bytes) {
   if (bytes == 0) return;
   const std::scoped_lock lock(execute_mutex_);
   const ContextScope scope(context_);
+  const BesideCapture beside;
   CUPOLA_CU(cuMemcpyAsync, address(to), address(from), bytes, execute_stream_);
   CUPOLA_CU(cuStreamSynchronize, execute_stream_);
 }
 
+std::optional<std::string> Gpu::other_owner(const void* pointer) {
+  const ContextScope scope(context_);
+  unsigned type = 0, is_managed = 0;
+  int owner = 0;
+  std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  std::array<void*, 3> values{&type, &is_managed, &owner};
+  CUPOLA_CU(cuPointerGetAttributes, names.size(), names.data(), values.data(), address(pointer));
+  // Pinned and managed memory serve any GPU. Memory that CUDA does not know has no type.
+  if (type == 0) return "cpu";
+  if (type == CU_MEMORYTYPE_HOST || is_managed || owner == ordinal_) return std::nullopt;
+  return fmt::format("cuda:{}", owner);
+}
+
 std::shared_ptr<const Task> Gpu::prepare(const Step& step, std::string_view binary,
                                          const Bindings& sizes) {
+  const BesideCapture beside;
   if (step.kind == "cuda.kernel") return std::make_shared<KernelTask>(*this, step, binary, sizes);
   require<EngineFileError>(step.kind == "cuda.cublaslt" || step.kind == "cuda.cudnn",
                            "this engine has a step of kind {:?}. Upgrade Cupola.", step.kind);
@@ -121,9 +156,29 @@ bool Gpu::is_capturing(Stream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+void Gpu::order(Stream earlier, Stream later) {
+  const ContextScope scope(context_);
+  if (is_capturing(earlier)) return;  // An event there would become part of that graph.
+  const std::scoped_lock lock(order_mutex_);
+  CUPOLA_CU(cuEventRecord, handover_, static_cast<CUstream>(earlier));
+  CUPOLA_CU(cuStreamWaitEvent, static_cast<CUstream>(later), handover_, 0);
+}
+
+void Gpu::wait(Stream stream) {
+  const ContextScope scope(context_);
+  CUPOLA_CU(cuStreamSynchronize, static_cast<CUstream>(stream));
+}
+
+void Gpu::wait_for_all() {
+  const std::scoped_lock lock(record_mutex_);
+  const ContextScope scope(context_);
+  CUPOLA_CU(cuCtxSynchronize);
+}
+
 double Gpu::execute(const std::function<void(Stream)>& work) {
   const std::scoped_lock lock(execute_mutex_);
   const ContextScope scope(context_);
+  const BesideCapture beside;
   CUPOLA_CU(cuEventRecord, start_, execute_stream_);
   work(execute_stream_);
   CUPOLA_CU(cuEventRecord, end_, execute_stream_);

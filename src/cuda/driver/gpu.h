@@ -21,10 +21,14 @@ class Gpu final : public Device {
   Memory allocate(int64_t bytes) override;
   Memory allocate_flag() override;
   void copy(void* to, const void* from, int64_t bytes) override;
+  std::optional<std::string> other_owner(const void* pointer) override;
   std::shared_ptr<const Task> prepare(const Step& step, std::string_view binary,
                                       const Bindings& sizes) override;
   std::unique_ptr<Recording> record(const std::vector<Launch>& launches) override;
   bool is_capturing(Stream stream) override;
+  void order(Stream earlier, Stream later) override;
+  void wait(Stream stream) override;
+  void wait_for_all() override;
   double execute(const std::function<void(Stream)>& work) override;
 
  private:
@@ -33,9 +37,10 @@ class Gpu final : public Device {
   int ordinal_;
   CUcontext context_ = nullptr;
   Target target_;
-  std::mutex execute_mutex_, record_mutex_;
+  std::mutex execute_mutex_, order_mutex_;
+  std::recursive_mutex record_mutex_;  ///< Waiting for the whole GPU would spoil a recording.
   CUstream execute_stream_ = nullptr, record_stream_ = nullptr;
-  CUevent start_ = nullptr, end_ = nullptr;
+  CUevent start_ = nullptr, end_ = nullptr, handover_ = nullptr;
 };
 
 }  // namespace cupola::cuda

@@ -8,17 +8,19 @@ namespace cupola {
 
 /// What calls on one stream share: an arena, and a recording for each recent set of sizes.
 /// One thread at a time may use it.
-class Context {
+class Executor {
  public:
-  /// Gives memory for use on the context's stream, which must stay valid after its release until
+  /// Gives memory for use on the executor's stream, which must stay valid after its release until
   /// the work queued there by then is done. PyTorch's allocator does that.
   using Allocator = std::function<Memory(int64_t bytes)>;
 
-  Context(std::shared_ptr<const Executable> executable, Stream stream, Allocator allocator);
+  Executor(std::shared_ptr<const Executable> executable, Stream stream, Allocator allocator);
 
   /// Queues a call without waiting for it. `arguments` are the inputs, then the outputs.
   /// Throws InputError if this call or an earlier one is known to have met an index out of range.
   void run(const Bindings& sizes, std::span<void* const> arguments);
+  /// Waits for the calls so far, and throws InputError if one met an index out of range.
+  void wait();
 
  private:
   struct Entry {
@@ -28,9 +30,10 @@ class Context {
   };
 
   Entry& entry_for(const Bindings& sizes);
+  std::vector<Launch> launches(const Schedule& schedule, const Memory& arena);
   void reserve(int64_t bytes);
   void launch_each(std::vector<Launch>& launches, std::span<void* const> arguments) const;
-  void check_fault(std::string_view call) const;
+  void check_fault(std::string_view call);
 
   std::shared_ptr<const Executable> executable_;
   Stream stream_;
@@ -38,6 +41,10 @@ class Context {
   Memory arena_;
   int64_t arena_bytes_ = 0;
   std::list<Entry> entries_;  ///< The most recently used first.
+  /// The caller's graphs run their code, and may replay at any time.
+  std::map<Bindings, std::shared_ptr<const Schedule>> captured_;
+  /// On the CPU a call is over when it returns, so it has a flag that no other thread can take.
+  int32_t fault_ = 0;
 };
 
 }  // namespace cupola

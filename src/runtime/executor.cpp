@@ -1,6 +1,7 @@
-#include "runtime/context.h"
+#include "runtime/executor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/check.h"
 
@@ -11,39 +12,42 @@ constexpr size_t kMostEntries = 64;
 
 }  // namespace
 
-Context::Context(std::shared_ptr<const Executable> executable, Stream stream, Allocator allocator)
+Executor::Executor(std::shared_ptr<const Executable> executable, Stream stream, Allocator allocator)
     : executable_(std::move(executable)), stream_(stream), allocator_(std::move(allocator)) {}
 
-Context::Entry& Context::entry_for(const Bindings& sizes) {
+Executor::Entry& Executor::entry_for(const Bindings& sizes) {
   const auto found =
       std::ranges::find_if(entries_, [&](const Entry& e) { return e.schedule->sizes == sizes; });
   if (found != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, found);
   } else {
-    entries_.push_front({executable_->schedule(sizes), {}, {}});
+    const auto kept = captured_.find(sizes);
+    entries_.push_front({kept != captured_.end() ? kept->second : executable_->schedule(sizes)});
     if (entries_.size() > kMostEntries) entries_.pop_back();
   }
   return entries_.front();
 }
 
-void Context::run(const Bindings& sizes, std::span<void* const> arguments) {
+void Executor::run(const Bindings& sizes, std::span<void* const> arguments) {
   check_fault("an earlier call");
   Entry& entry = entry_for(sizes);
   const Schedule& schedule = *entry.schedule;
   Device& device = executable_->device();
+  const Gate::Pass pass = executable_->admit();
 
   if (device.is_capturing(stream_)) [[unlikely]] {
     // The caller's graph may replay at any time, so it cannot share our arena.
     const Memory scratch = allocator_(schedule.memory.bytes());
-    std::vector<Launch> launches = executable_->launches(schedule, scratch.get());
-    launch_each(launches, arguments);
+    std::vector<Launch> own = launches(schedule, scratch);
+    captured_.try_emplace(sizes, entry.schedule);
+    launch_each(own, arguments);
     return;
   }
 
   // Sizes are recorded only when they recur, as recording costs more than a direct call.
   if (entry.launches.empty()) [[unlikely]] {
     reserve(schedule.memory.bytes());
-    entry.launches = executable_->launches(schedule, arena_.get());
+    entry.launches = launches(schedule, arena_);
   } else if (!entry.recording) [[unlikely]] {
     for (Launch& launch : entry.launches) launch.patch(arguments);
     entry.recording = device.record(entry.launches);
@@ -56,7 +60,17 @@ void Context::run(const Bindings& sizes, std::span<void* const> arguments) {
   check_fault("this call");
 }
 
-void Context::reserve(int64_t bytes) {
+void Executor::wait() {
+  executable_->device().wait(stream_);
+  check_fault("this call");
+}
+
+std::vector<Launch> Executor::launches(const Schedule& schedule, const Memory& arena) {
+  int32_t* fault = executable_->device().is_host() ? &fault_ : nullptr;
+  return executable_->launches(schedule, arena.get(), fault);
+}
+
+void Executor::reserve(int64_t bytes) {
   if (bytes <= arena_bytes_) return;
   for (Entry& entry : entries_) {
     entry.launches.clear();
@@ -68,15 +82,15 @@ void Context::reserve(int64_t bytes) {
   arena_bytes_ = bytes;
 }
 
-void Context::launch_each(std::vector<Launch>& launches, std::span<void* const> arguments) const {
+void Executor::launch_each(std::vector<Launch>& launches, std::span<void* const> arguments) const {
   for (Launch& launch : launches) {
     launch.patch(arguments);
     launch.task->launch(launch.operands, stream_);
   }
 }
 
-void Context::check_fault(std::string_view call) const {
-  if (executable_->take_fault()) [[unlikely]] {
+void Executor::check_fault(std::string_view call) {
+  if (std::exchange(fault_, 0) != 0 || executable_->take_fault()) [[unlikely]] {
     fail<InputError>(
         "an index was out of range in {}, so its results are meaningless. Check the ids given to "
         "embeddings, and other tensors that are used as indices.",

@@ -1,0 +1,24 @@
+# libcupola and its CMake package. It links the same objects as the Python module, so the sources
+# are compiled once, and it exports nothing but the public API.
+
+include(CMakePackageConfigHelpers)
+
+add_library(cupola SHARED ${api_sources})
+target_link_libraries(cupola PRIVATE cupola_core)
+target_include_directories(cupola INTERFACE $<INSTALL_INTERFACE:include>)
+target_compile_features(cupola INTERFACE cxx_std_17)
+target_compile_options(cupola PRIVATE ${warnings})
+target_precompile_headers(cupola REUSE_FROM cupola_core)
+target_link_options(cupola PRIVATE -s LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+# In a wheel, NVIDIA's wheels lie beside the package.
+set_target_properties(cupola PROPERTIES
+  DEFINE_SYMBOL ""
+  INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cudnn/lib")
+
+write_basic_package_version_file(cupolaConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS cupola EXPORT cupola LIBRARY DESTINATION lib COMPONENT cpp)
+install(DIRECTORY include/cupola DESTINATION include COMPONENT cpp)
+install(EXPORT cupola NAMESPACE cupola:: FILE cupolaConfig.cmake
+        DESTINATION lib/cmake/cupola COMPONENT cpp)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/cupolaConfigVersion.cmake"
+        DESTINATION lib/cmake/cupola COMPONENT cpp)

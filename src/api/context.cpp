@@ -1,0 +1,126 @@
+// The path of a call from C++. Checks are repeated only for what has changed since the last one.
+
+#include <algorithm>
+
+#include "api/state.h"
+#include "base/check.h"
+#include "runtime/executor.h"
+
+namespace cupola {
+
+using Tensors = std::vector<Tensor>;
+
+class Context::Caller {
+ public:
+  Caller(std::shared_ptr<const Engine::State> engine, Stream stream)
+      : engine_(std::move(engine)),
+        device_(engine_->model->executable()->device()),
+        stream_(stream),
+        executor_(engine_->model->executable(), stream,
+                  [this](int64_t bytes) { return allocate(bytes); }) {}
+
+  void run(const Tensors& inputs, const Tensors& outputs) {
+    if (!is_bound_ || !same_types(inputs, inputs_) || !same_types(outputs, outputs_)) {
+      bind(inputs, outputs);
+    }
+    if (!is_placed_ || !same_places(inputs, inputs_) || !same_places(outputs, outputs_)) {
+      place(inputs, outputs);
+    }
+    executor_.run(sizes_, addresses_);
+  }
+
+ private:
+  static bool same_types(const Tensors& a, const Tensors& b) {
+    return std::ranges::equal(a, b, [](const Tensor& x, const Tensor& y) {
+      return x.dtype == y.dtype && x.shape == y.shape;
+    });
+  }
+  static bool same_places(const Tensors& a, const Tensors& b) {
+    return std::ranges::equal(a, b, {}, &Tensor::data, &Tensor::data);
+  }
+
+  /// A captured call's scratch memory must last as long as the caller's graph may replay.
+  Memory allocate(int64_t bytes) {
+    Memory memory = device_.allocate(bytes);
+    if (device_.is_capturing(stream_)) captured_.push_back(memory);
+    return memory;
+  }
+
+  void bind(const Tensors& inputs, const Tensors& outputs) {
+    is_bound_ = is_placed_ = false;
+    sizes_ = engine_->bind(inputs);
+    require<InputError>(outputs.size() == engine_->outputs.size(),
+                        "got {} outputs, but the engine gives {}", outputs.size(),
+                        engine_->outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const TensorSpec& spec = engine_->outputs[i];
+      const Ints shape = evaluate(engine_->output_types[i].shape, sizes_);
+      require<InputError>(outputs[i].dtype == spec.dtype && outputs[i].shape == shape,
+                          "output '{}' is {} of shape {}, but these inputs give {} of shape {}",
+                          spec.name, name_of(outputs[i].dtype), outputs[i].shape,
+                          name_of(spec.dtype), shape);
+    }
+    inputs_ = inputs;
+    outputs_ = outputs;
+    is_bound_ = true;
+  }
+
+  void place(const Tensors& inputs, const Tensors& outputs) {
+    const bool was_placed = std::exchange(is_placed_, false);
+    arguments_.clear();
+    addresses_.clear();
+    const auto take = [&](const char* role, const std::vector<TensorSpec>& specs,
+                          const Tensors& given, Tensors& last) {
+      for (size_t i = 0; i < given.size(); ++i) {
+        if (std::exchange(last[i].data, given[i].data) != given[i].data || !was_placed) {
+          check_address(role, specs[i].name, given[i]);
+        }
+        arguments_.push_back({internal(given[i].dtype), given[i].shape});
+        addresses_.push_back(given[i].data);
+      }
+    };
+    take("input", engine_->inputs, inputs, inputs_);
+    take("output", engine_->outputs, outputs, outputs_);
+    engine_->model->signature().check_overlaps(arguments_, addresses_);
+    for (const auto& [output, input] : engine_->model->plan().overwrites) {
+      addresses_.insert(addresses_.begin() + std::ssize(inputs) + output, inputs[input].data);
+    }
+    is_placed_ = true;
+  }
+
+  void check_address(const char* role, const std::string& name, const Tensor& tensor) const {
+    if (bytes_of(tensor.dtype, tensor.shape) == 0) return;
+    require<InputError>(tensor.data != nullptr, "{} '{}' has no memory", role, name);
+    const size_t alignment = device_.is_host() ? bytes_of(tensor.dtype) : kAlignment;
+    require<InputError>(reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0,
+                        "{} '{}' must be aligned to {} bytes", role, name, alignment);
+    // Memory that the caller's graph allocates for itself is unknown to CUDA until that runs.
+    const std::optional<std::string> owner = device_.other_owner(tensor.data);
+    if (owner && !device_.is_capturing(stream_)) {
+      fail<InputError>("{} '{}' is on {}, but the engine is on {}", role, name, *owner,
+                       device_.name());
+    }
+  }
+
+  std::shared_ptr<const Engine::State> engine_;
+  Device& device_;
+  Stream stream_;
+  std::vector<Memory> captured_;
+  Executor executor_;
+
+  Tensors inputs_, outputs_;  ///< Those of the last call.
+  bool is_bound_ = false, is_placed_ = false;
+  Bindings sizes_;
+  std::vector<Argument> arguments_;
+  std::vector<void*> addresses_;
+};
+
+Context::Context(const Engine& engine, void* stream)
+    : caller_(std::make_unique<Caller>(engine.state_, stream)) {}
+Context::Context(Context&& other) noexcept = default;
+Context& Context::operator=(Context&& other) noexcept = default;
+Context::~Context() = default;
+
+void Context::run(const Tensors& inputs, const Tensors& outputs) { caller_->run(inputs, outputs); }
+
+}  // namespace cupola

@@ -1,0 +1,43 @@
+#pragma once
+
+// What an engine file holds, as plain data. docs/engine-file.md describes the manifest.
+
+#include "passes/fold_constants.h"
+#include "runtime/engine_file.h"
+#include "runtime/plan.h"
+
+namespace cupola {
+
+/// One engine. The graph and the recipe stay JSON until something needs them.
+struct Contents {
+  Json graph, recipe;
+  int level = 0;
+  HostTensors weights;    ///< Folded, in their logical layout.
+  HostTensors constants;  ///< What the recipe reads that no state_dict has.
+  Plan plan;
+  Binaries binaries;
+
+  /// These check what they read against the rest, and throw for explain_damage().
+  [[nodiscard]] Graph read_graph() const;
+  [[nodiscard]] Recipe read_recipe() const;
+};
+
+/// What a file keeps for the front end, beside its engines.
+struct Front {
+  std::string json;
+  HostTensors tensors = {};                  ///< State, and the weights that PyTorch computes with.
+  std::vector<std::string> in_pytorch = {};  ///< The ops that no engine runs.
+};
+
+struct Manifest {
+  std::vector<Contents> engines;
+  Front front;
+};
+
+/// Tensors that are equal are stored once.
+EngineFile write_manifest(const Manifest& manifest);
+
+/// Reads any format up to the present one, and validates the plans. Throws for explain_damage().
+Manifest read_manifest(EngineFile file);
+
+}  // namespace cupola

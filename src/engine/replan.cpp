@@ -1,0 +1,68 @@
+#include "engine/replan.h"
+
+#include "base/build_id.h"
+#include "base/cache.h"
+#include "base/check.h"
+#include "engine/places.h"
+
+namespace cupola {
+namespace {
+
+std::string to_entry(const Planned& planned) {
+  Json code = Json::object();
+  for (const auto& [name, bytes] : planned.binaries) {
+    code[name] = Json::binary({bytes.view.begin(), bytes.view.end()});
+  }
+  std::string entry;
+  Json::to_cbor({{"plan", planned.plan}, {"code", code}}, entry);
+  return entry;
+}
+
+Planned from_entry(const std::string& entry) {
+  const Json json = Json::from_cbor(entry);
+  Planned planned{json.at("plan"), {}};
+  for (const auto& [name, code] : json.at("code").items()) {
+    planned.binaries[name] = Bytes::own({code.get_binary().begin(), code.get_binary().end()});
+  }
+  return planned;
+}
+
+}  // namespace
+
+std::optional<std::string> mismatch(const Target& built, const Target& here) {
+  if (built.architecture != here.architecture) {
+    return fmt::format("it was built for {}, and this is {}", built.architecture,
+                       here.architecture);
+  }
+  if (built.limits != here.limits) return "it was built under other CUPOLA_LIMITS";
+  if (built.shared_bytes > here.shared_bytes) return "this GPU has less shared memory";
+  for (const auto& [library, version] : built.libraries) {
+    const auto found = here.libraries.find(library);
+    if (found == here.libraries.end() || found->second != version) {
+      return fmt::format("it was tuned with {} {}, and this is another version", library, version);
+    }
+  }
+  return std::nullopt;
+}
+
+void plan_again(Contents& contents, Device& device, const Progress& progress) {
+  const Graph graph = contents.read_graph();
+  PlanOptions options = options_for(device.name());
+  options.usual = contents.plan.usual;
+  options.level = contents.level;
+  options.progress = progress;
+
+  // No plan depends on the values of weights, so a refitted engine finds this entry too.
+  const Cache cache("engines");
+  const std::string key =
+      Json{kBuildId, options.target, options.level, options.usual, contents.graph}.dump();
+  const std::optional<std::string> entry = cache.find(key);
+  Planned planned = entry ? from_entry(*entry) : make_plan(graph, contents.weights, options);
+  if (!entry) cache.store(key, to_entry(planned));
+
+  planned.plan.input_names = std::move(contents.plan.input_names);
+  contents.plan = std::move(planned.plan);
+  contents.binaries = std::move(planned.binaries);
+}
+
+}  // namespace cupola
