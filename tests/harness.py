@@ -40,8 +40,8 @@ def place(tree, device, dtype=None):
 
 
 def build(model, inputs, kwargs=None, **options):
-    """`cupola.compile`, with no tuning or verifying unless asked for."""
-    options = {"optimization_level": 0, "verify": False} | options
+    """`cupola.compile`, with no tuning, verifying or fallback unless asked for."""
+    options = {"optimization_level": 0, "verify": False, "fallback": False} | options
     return cupola.compile(model, inputs, kwargs, **options)
 
 

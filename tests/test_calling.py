@@ -1,10 +1,8 @@
 """Calling a compiled module: arguments, results, and bad input."""
 
 import collections
-import copy
 import dataclasses
 import math
-import pickle
 
 import pytest
 import torch
@@ -180,11 +178,10 @@ def test_conversions_pass_only_if_they_change_nothing(affine, device):
         compiled.to("cpu" if device == "cuda" else "meta")
 
 
-def test_copies_but_does_not_pickle(affine):
-    compiled, tensors = affine
-    assert_matches(copy.deepcopy(compiled), Affine(), tensors)
-    with pytest.raises(cupola.UnsupportedError, match="cupola.save"):
-        pickle.dumps(compiled)
+def test_half_is_refused_where_only_the_weights_are_floats():
+    model = nn.Sequential(nn.Embedding(5, 4), Function(lambda x: x.argmax(-1)))
+    with pytest.raises(cupola.UnsupportedError, match="float32 to torch.float16"):
+        build(model, [torch.tensor([1])]).half()
 
 
 def test_inference_mode(device):

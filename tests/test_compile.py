@@ -1,11 +1,9 @@
 """What `compile` accepts, what it refuses, and what it leaves alone."""
 
 import copy
-import inspect
 
 import pytest
 import torch
-import torch.nn.functional as F
 from harness import Function, assert_matches, build, check, switched
 from torch import nn
 
@@ -69,8 +67,11 @@ def test_unknown_option_suggests_the_nearest():
         {"target": "cuda"},
         {"target": "sm_61"},
         {"verify": "no"},
+        {"fallback": "no"},
+        {"torch_executed_ops": ["aten.no_such_op"]},
+        {"torch_executed_ops": [torch.relu]},
     ],
-    ids=str,
+    ids=lambda option: next(iter(option)),
 )
 def test_bad_option_value(option):
     with pytest.raises(cupola.InputError, match=next(iter(option))):
@@ -201,54 +202,24 @@ def test_compiling_leaves_no_trace(device):
     torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
 
 
-class Exotic(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, x, state):
-        a = F.conv_transpose2d(x, x)
-        b = torch.fft.rfft(a).abs()
-        c = a[a > 0]
-        d = F.dropout(a, 0.5, training=True)
-        e = F.max_pool2d(a, 2, return_indices=True)[1]
-        self.calls += 1
-        state.add_(1)
-        return b, c, d, e
-
-
-def test_one_error_lists_every_unsupported_op_with_its_line():
-    with pytest.raises(cupola.UnsupportedError) as caught:
-        build(Exotic(), [torch.randn(2, 2, 3, 3), torch.zeros(2)])
-    _, start = inspect.getsourcelines(Exotic.forward)
-    lines = str(caught.value).splitlines()
-    phrases = [
-        "transposed",
-        "fft",
-        "depends on data",
-        "model.eval()",
-        "max_pool2d",
-        "'calls'",
-        "'state'",
-    ]
-    for number, phrase in enumerate(phrases, start + 1):
-        assert any(phrase in line and f" test_compile.py:{number}" in line for line in lines), (
-            phrase
-        )
-
-
-def test_training_mode_batch_norm_is_refused():
-    with pytest.raises(
-        cupola.UnsupportedError, match=r"training mode: call model.eval\(\).* in '1'"
-    ):
+def test_training_mode_is_followed_with_a_warning_or_refused():
+    with pytest.warns(UserWarning, match=r"training mode.*call model.eval\(\)"):
         build(nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)), [torch.randn(4, 2, 3, 3)])
+    model = nn.Sequential(nn.InstanceNorm1d(3, track_running_stats=True))
+    with pytest.raises(cupola.UnsupportedError, match=r"in '0' is in training mode"):
+        build(model, [torch.randn(2, 3, 8)], fallback=True)
 
 
-def test_mutated_input_is_refused_and_left_alone():
-    x = -torch.ones(3)
-    with pytest.raises(cupola.UnsupportedError, match="input mutation of 'input"):
-        build(nn.ReLU(inplace=True), [x])
-    assert x.tolist() == [-1, -1, -1]
+def test_strides_of_a_sliced_input_are_refused():
+    model = Function(lambda x: x.as_strided((2, 2), (1, 2)))
+    with pytest.raises(cupola.UnsupportedError, match=r"memory around 'args\[0\]'"):
+        build(model, [torch.randn(4, 6)[1:, ::2]], fallback=True)
+
+
+def test_compiled_part_is_refused_by_name():
+    x = torch.randn(2, 4)
+    with pytest.raises(cupola.InputError, match="'1' is already compiled"):
+        build(nn.Sequential(nn.ReLU(), build(linear(), [x])), [x])
 
 
 def test_branch_on_data_is_refused():

@@ -1,12 +1,18 @@
 """Cupola compiles a PyTorch model, ahead of time, into an engine for an NVIDIA GPU."""
 
+import importlib
+import os
+from typing import TYPE_CHECKING
+
 from cupola._core import __version__ as __version__
-from cupola.compiler import compile
 from cupola.errors import DeviceError, EngineFileError, Error, InputError, UnsupportedError
 from cupola.files import load, save
-from cupola.inputs import Input
-from cupola.module import CompiledModule
-from cupola.timing import Timing, benchmark
+
+if TYPE_CHECKING:
+    from cupola.compiler import compile
+    from cupola.inputs import Input
+    from cupola.module import CompiledModule
+    from cupola.timing import Timing, benchmark
 
 __all__ = [
     "CompiledModule",
@@ -18,7 +24,30 @@ __all__ = [
     "Timing",
     "UnsupportedError",
     "benchmark",
+    "cmake_prefix_path",
     "compile",
     "load",
     "save",
 ]
+
+cmake_prefix_path = os.path.dirname(__file__)
+
+# These import PyTorch, which a program that only runs a saved engine may do without.
+_ON_DEMAND = {
+    "CompiledModule": "module",
+    "Input": "inputs",
+    "Timing": "timing",
+    "benchmark": "timing",
+    "compile": "compiler",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'cupola' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(f"cupola.{_ON_DEMAND[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

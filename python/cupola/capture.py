@@ -1,29 +1,34 @@
 """Turns a model into an exported program made of ops that have lowerings."""
 
 import inspect
+import re
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._decomp import get_decompositions
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from cupola import lower
-from cupola.errors import InputError, UnsupportedError
+from cupola.assignments import assignments_as_writes
+from cupola.errors import Error, InputError, UnsupportedError
 from cupola.inputs import Arguments
-from cupola.lower.origin import user_line
+from cupola.lower.origin import place, user_line
+from cupola.options import Options
 from cupola.state import export_settings, trial_run
 
 # Export takes a size of 0 or 1 for a constant. This one is clear of both even after `size - 1`.
 _TRACED_SIZE = 3
 
-# Beyond export's default decompositions.
-_ALSO_DECOMPOSED = [torch.ops.aten.upsample_bilinear2d, torch.ops.aten.upsample_trilinear3d]
+_OBLIVIOUS = "cupola_size_oblivious"  # In the `meta` of a program that was traced so.
+
+# In training mode these update running statistics, though their schemas do not say so.
+_NORMS = (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
 
 
 def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
@@ -37,35 +42,81 @@ def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> Expor
         raise InputError("give ranges through Input or through dynamic_shapes, not through both")
     if dynamic_shapes is not None:
         _grow_unit_axes(model, args, kwargs, dynamic_shapes)
-    try:
-        with _tracing(), trial_run(model, arguments.device):
+
+    def trace() -> ExportedProgram:
+        with _tracing(), trial_run(model, arguments.device), assignments_as_writes(model):
             shapes = ranges or dynamic_shapes
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+
+    try:
+        program = _for_the_whole_range(trace)
     except Exception as error:  # Export lets the model's own exceptions through.
         raise _explain(error, model, arguments) from error
     program.example_inputs = None  # Frees the stand-ins, which are as large as the inputs.
     return program
 
 
-def decompose(program: ExportedProgram, device: torch.device) -> ExportedProgram:
+def decompose(program: ExportedProgram, device: torch.device, options: Options) -> ExportedProgram:
     """Rewrites ops that have no lowering into ones that do, and mutation into plain values.
 
     That traces the model again, at twice the cost of export, so it is done only where needed.
     Under autocast it always is, as only this trace records the casts.
     """
-    if lower.is_direct(program.graph) and not torch.is_autocast_enabled(device.type):
+    updating = [node for node in program.graph.nodes if _updates_statistics(node)]
+    for node in updating:
+        if node.target is torch.ops.aten.instance_norm.default:  # Decomposing loses the update.
+            raise UnsupportedError(
+                f"the instance norm at {place(node)} is in training mode: call model.eval() first"
+            )
+    if lower.is_direct(program.graph) and not (updating or torch.is_autocast_enabled(device.type)):
         return program
-    table: Any = torch.export.default_decompositions()
-    table.update(get_decompositions(_ALSO_DECOMPOSED))
-    for op in lower.lowered_ops():
+    table = lower.decomposition_table()
+    for op in set().union(*options.torch_executed_ops.values()):
         if op in table:
             del table[op]
     try:
-        with _tracing(), torch.no_grad(), _idle_dropout_as_alias(program.graph):
+        oblivious = _size_oblivious(program.graph_module.meta.get(_OBLIVIOUS, False))
+        with _tracing(), oblivious, torch.no_grad(), _idle_dropout_as_alias(program.graph):
             program = program.run_decompositions(table)
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot decompose the model: {_brief(error)}") from error
     return program
+
+
+def _for_the_whole_range(trace: Callable[[], ExportedProgram]) -> ExportedProgram:
+    """Export rules out the one length at which `mask[:n, :n]` is all of `mask`, and so contiguous.
+
+    Strides are nothing to an engine, so such a model is traced again in a mode that does not ask.
+    """
+
+    def trace_obliviously() -> ExportedProgram | None:
+        with suppress(Exception), _size_oblivious(True):
+            program = trace()
+            program.graph_module.meta[_OBLIVIOUS] = True
+            return program
+        return None
+
+    try:
+        program = trace()
+    except Exception as error:
+        if re.search("Constraints violated.*guard .* != ", str(error), re.DOTALL) and (
+            second := trace_obliviously()
+        ):
+            return second
+        raise
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    for guard in mode.shape_env.guards if mode and mode.shape_env else ():
+        if "contiguous" in str(guard.sloc) and 1 not in guard.expr.args:
+            return trace_obliviously() or program
+    return program
+
+
+def _size_oblivious(enabled: bool) -> Any:
+    return symbolic_config.patch(backed_size_oblivious=True) if enabled else nullcontext()  # type: ignore[attr-defined]
+
+
+def _updates_statistics(node: fx.Node) -> bool:
+    return node.target in _NORMS and node.args[3] is not None and bool(node.args[5])
 
 
 @contextmanager
@@ -87,6 +138,8 @@ def _tracing() -> Iterator[None]:
     with export_settings(), warnings.catch_warnings():
         # PyTorch trips over its own deprecation when it copies a program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        # Its recurrent layers gather their weights anew when they see export's fakes.
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S+_flat_weights")
         yield
 
 
@@ -141,6 +194,8 @@ def _grow_unit_axes(
 
 def _explain(error: Exception, model: nn.Module, arguments: Arguments) -> Exception:
     """Tells a mistake in the call from a model that export cannot follow."""
+    if isinstance(error, Error):
+        return error
     frames = traceback.extract_tb(error.__traceback__)
     line = user_line([(frame.filename, frame.lineno or 0) for frame in frames[1:]])
     if type(error).__name__ == "GuardOnDataDependentSymNode":
@@ -157,6 +212,11 @@ def _explain(error: Exception, model: nn.Module, arguments: Arguments) -> Except
             torch.func.functional_call(model, buffers, args, kwargs)
     except Exception as eager_error:
         return InputError(f"the model itself fails on these inputs: {_brief(eager_error)}")
+    if "Cache" in str(error) and "output" in str(error):
+        return UnsupportedError(
+            "the model returns a cache object, which torch.export cannot capture: pass "
+            f"use_cache=False, or keep a static cache in buffers ({_brief(error)})"
+        )
     if any(word in str(error) for word in ("dynamic_shapes", "Constraints violated", "Dim.")):
         return InputError(f"the dynamic shapes do not fit the model: {error}")
     return UnsupportedError(f"torch.export cannot capture the model: {_brief(error)}")

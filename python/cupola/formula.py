@@ -1,24 +1,27 @@
 """Arithmetic on dynamic sizes, as plain data that an engine file can hold.
 
 A formula is a number, a symbol's name, or `[function, *formulas]` with SymPy's name for the
-function. It evaluates on integers at a call, and on the core's symbolic sizes while lowering.
+function. It evaluates on numbers at a call and, if it is integral, on the core's symbolic sizes
+while lowering.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, TypeAlias
-
-import torch
 
 from cupola._core import Size
 from cupola.errors import UnsupportedError
 
-Formula: TypeAlias = "int | str | list[Formula]"
+Formula: TypeAlias = "int | float | str | list[Formula]"
 Extent: TypeAlias = Size | int
 
-_OPERATORS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
+_Table: TypeAlias = dict[str, tuple[str, Callable[..., Any]]]
+
+_INTEGRAL: _Table = {
     "Add": ("+", operator.add),
     "Mul": ("*", operator.mul),
     "Pow": ("**", lambda base, exponent: math.prod([base] * exponent)),
@@ -26,8 +29,8 @@ _OPERATORS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
     "CleanDiv": ("//", operator.floordiv),
     "Mod": ("%", operator.mod),
     "PythonMod": ("%", operator.mod),
-    "Min": ("min", lambda a, b: Size.min(a, b)),
-    "Max": ("max", lambda a, b: Size.max(a, b)),
+    "Min": ("min", lambda a, b: Size.min(a, b) if Size in (type(a), type(b)) else min(a, b)),
+    "Max": ("max", lambda a, b: Size.max(a, b) if Size in (type(a), type(b)) else max(a, b)),
     "Equality": ("==", operator.eq),
     "Unequality": ("!=", operator.ne),
     "StrictLessThan": ("<", operator.lt),
@@ -37,23 +40,69 @@ _OPERATORS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
     "And": ("and", operator.and_),
     "Or": ("or", operator.or_),
 }
+_OPERATORS: _Table = _INTEGRAL | {
+    "IntTrueDiv": ("/", operator.truediv),
+    "FloatTrueDiv": ("/", operator.truediv),
+    "FloatPow": ("**", operator.pow),
+    "PowByNatural": ("**", operator.pow),
+    "Not": ("not", operator.not_),
+    "Abs": ("abs", abs),
+    "ToFloat": ("float", float),
+    "TruncToInt": ("int", math.trunc),
+    "FloorToInt": ("floor", math.floor),
+    "CeilToInt": ("ceil", math.ceil),
+    "RoundToInt": ("round", round),
+    "OpaqueUnaryFn_sqrt": ("sqrt", math.sqrt),
+    "OpaqueUnaryFn_log2": ("log2", math.log2),
+}
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt")
+# A size times a float with no more digits than this is exact in float64.
+_MOST_DIGITS = 2**16
 
 
-def from_size(size: int | torch.SymInt) -> Formula:
-    return from_sympy(size.node.expr) if isinstance(size, torch.SymInt) else size
+@dataclass(frozen=True)
+class Source:
+    """Where a call finds a symbol: `inputs[input].shape[axis] == scale * symbol + offset`."""
+
+    input: int
+    axis: int
+    scale: int
+    offset: int
+
+    def solve(self, size: int) -> int:
+        return (size - self.offset) // self.scale
+
+
+def from_size(size: Any) -> Formula:
+    """Of a number, or of PyTorch's symbolic int, float or bool."""
+    return size if isinstance(size, int | float) else from_sympy(size.node.expr)
 
 
 def from_sympy(expression: Any) -> Formula:
     function = type(expression).__name__
     if expression.is_Integer:
         return int(expression)
+    if expression.is_Number and expression.is_finite:
+        return float(expression)
     if expression.is_Symbol:
         return str(expression)
     if function in ("BooleanTrue", "BooleanFalse"):
         return bool(expression)
-    if function not in _OPERATORS or (function == "Pow" and not expression.exp.is_positive):
-        raise UnsupportedError(f"arithmetic on a dynamic size that is not integral: {expression}")
-    return [function, *map(from_sympy, expression.args)]
+    if function == "Pow" and not (expression.exp.is_Integer and expression.exp.is_positive):
+        function = "FloatPow"
+    if function not in _OPERATORS:
+        raise UnsupportedError(f"this arithmetic on a dynamic size: {expression}")
+    operands = [from_sympy(each) for each in expression.args]
+    if function in _ROUNDINGS and (ratio := _as_ratio(operands[0])):
+        return _rounded(function, *ratio)
+    return [function, *operands]
+
+
+def is_integral(formula: Formula) -> bool:
+    """Whether the core's sizes can express it."""
+    if isinstance(formula, list):
+        return formula[0] in _INTEGRAL and all(map(is_integral, formula[1:]))
+    return not isinstance(formula, float)
 
 
 def symbols_in(formula: Formula) -> set[str]:
@@ -63,16 +112,19 @@ def symbols_in(formula: Formula) -> set[str]:
 
 
 def evaluate(formula: Formula, bindings: Mapping[str, Extent]) -> Any:
-    if isinstance(formula, list):
-        _, function = _OPERATORS[str(formula[0])]
-        return functools.reduce(function, (evaluate(each, bindings) for each in formula[1:]))
-    return bindings[formula] if isinstance(formula, str) else formula
+    if not isinstance(formula, list):
+        return bindings[formula] if isinstance(formula, str) else formula
+    _, function = _OPERATORS[str(formula[0])]
+    operands = [evaluate(each, bindings) for each in formula[1:]]
+    return functools.reduce(function, operands) if operands[1:] else function(*operands)
 
 
 def is_certain(condition: Formula, symbols: Mapping[str, Extent]) -> bool:
     """Whether a condition can be proved over the whole range of its symbols."""
     if not isinstance(condition, list):
         return bool(condition)
+    if not is_integral(condition):
+        return False
     relation, _ = _OPERATORS[str(condition[0])]
     if relation in ("and", "or"):
         parts = [is_certain(part, symbols) for part in condition[1:]]
@@ -99,6 +151,32 @@ def spell(formula: Formula, names: Mapping[str, str]) -> str:
         return names[formula] if isinstance(formula, str) else str(formula)
     sign, _ = _OPERATORS[str(formula[0])]
     parts = [spell(part, names) for part in formula[1:]]
-    if sign in ("min", "max"):
+    if sign in ("min", "max") or not parts[1:]:
         return f"{sign}({', '.join(parts)})"
     return f"({f' {sign} '.join(parts)})"
+
+
+def _as_ratio(formula: Formula) -> "tuple[Formula, int] | None":
+    """An integral numerator and a denominator that round as the real does, such as `1.5 * size`."""
+    match formula:
+        case ["ToFloat", size] if is_integral(size):
+            return size, 1
+        case ["IntTrueDiv", size, int(divisor)] if is_integral(size) and divisor > 0:
+            return size, divisor
+        case ["FloatTrueDiv", ["ToFloat", size], float(divisor)] if divisor.is_integer():
+            return _as_ratio(["IntTrueDiv", size, int(divisor)])
+        case ["Mul", float(factor), ["ToFloat", size]] if is_integral(size):
+            ratio = Fraction(factor)
+            if max(abs(ratio.numerator), ratio.denominator) <= _MOST_DIGITS:
+                return ["Mul", ratio.numerator, size], ratio.denominator
+    return None
+
+
+def _rounded(rounding: str, numerator: Formula, denominator: int) -> Formula:
+    if denominator == 1:
+        return numerator
+    floor: Formula = ["FloorDiv", numerator, denominator]
+    ceiling: Formula = ["FloorDiv", ["Add", numerator, denominator - 1], denominator]
+    if rounding == "TruncToInt":
+        return ["Add", ["Max", floor, 0], ["Min", ceiling, 0]]
+    return floor if rounding == "FloorToInt" else ceiling

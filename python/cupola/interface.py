@@ -1,27 +1,34 @@
-"""All that Python must know to call an engine as the model was called."""
+"""All that Python must know to call a compiled model as the model was called."""
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
-
-import torch
 
 from cupola import formula, structure
 from cupola.errors import InputError
-from cupola.formula import Formula
+from cupola.formula import Formula, Source
 from cupola.signature import Signature
-from cupola.sizes import Source
 from cupola.structure import Tree
 
-Run: TypeAlias = Callable[..., tuple[torch.Tensor, ...]]
+Run: TypeAlias = Callable[..., Sequence[Any]]
 Pack: TypeAlias = Callable[[Any], object]
 
 
 @dataclass(frozen=True)
 class Interface:
-    """Plain data, saved with the engine. Dtypes are named as in `torch`."""
+    """Plain data, saved with the engine. Dtypes are named as in `torch`.
+
+    Attributes:
+        sources: Where a call finds each dynamic size.
+        conditions: What the dynamic sizes must meet, beyond their `ranges`.
+        output_shapes: With None for a size that depends on data. Format 1 has no shapes, nor has
+            a model that returns a number read from a tensor.
+        written: The inputs that a call writes to.
+        state: The buffers that a call writes to. The engines take them after the inputs.
+        state_keys: The keys of the `state_dict` that each stored tensor goes by: several, if tied.
+    """
 
     signature: Signature
     result: Tree
@@ -29,6 +36,12 @@ class Interface:
     output_dtypes: list[str]
     sources: dict[str, Source]
     conditions: list[Formula]
+    ranges: dict[str, Sequence[Any]] = field(default_factory=dict)
+    input_shapes: list[list[Formula]] | None = None
+    output_shapes: "list[list[Formula | None]] | None" = None
+    written: list[int] = field(default_factory=list)
+    state: list[str] = field(default_factory=list)
+    state_keys: dict[str, list[str]] = field(default_factory=dict)
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Interface":
@@ -44,7 +57,7 @@ class Interface:
         leaves = [leaf for _, leaf in structure.leaves_of(self.result)]
         if self.conditions or any("size" in leaf for leaf in leaves):
             build = structure.builder(self.result)
-            return self._with_sizes(runner), lambda pair: build(*pair)
+            return self.with_sizes(runner), lambda pair: build(*pair)
         if "tensor" in self.result:
             return runner, operator.itemgetter(self.result["tensor"])
         if self.result.get("class") == ["builtins", "tuple"] and self.result["children"] == leaves:
@@ -55,7 +68,13 @@ class Interface:
         build = structure.builder(self.result)
         return runner, lambda outputs: build(outputs, {})
 
-    def _with_sizes(self, runner: Run) -> Callable[..., Any]:
+    def sizes_of(self, tensors: Sequence[Any]) -> dict[str, int]:
+        return {
+            name: source.solve(tensors[source.input].shape[source.axis])
+            for name, source in self.sources.items()
+        }
+
+    def with_sizes(self, runner: Run) -> Callable[..., tuple[Sequence[Any], dict[str, int]]]:
         """Checks the conditions on the dynamic sizes, and returns those beside the outputs."""
         sources = list(self.sources.values())
 
@@ -65,7 +84,7 @@ class Interface:
             unmet = (each for each in self.conditions if not formula.evaluate(each, sizes))
             return sizes, next(unmet, None)
 
-        def run(*tensors: Any) -> tuple[tuple[torch.Tensor, ...], dict[str, int]]:
+        def run(*tensors: Any) -> tuple[Sequence[Any], dict[str, int]]:
             try:
                 sizes, unmet = solve(*[tensors[each.input].shape[each.axis] for each in sources])
             except (AttributeError, IndexError, ZeroDivisionError):
@@ -77,7 +96,7 @@ class Interface:
 
         return run
 
-    def _explain(self, condition: Formula, tensors: Sequence[torch.Tensor]) -> str:
+    def _explain(self, condition: Formula, tensors: Sequence[Any]) -> str:
         inputs = self.signature.input_names()
         names, found = {}, []
         for symbol in sorted(formula.symbols_in(condition)):
@@ -86,9 +105,10 @@ class Interface:
             found.append(f"{name} is {tensors[source.input].shape[source.axis]}")
             name = f"({name} - {source.offset})" if source.offset else name
             names[symbol] = f"({name} // {source.scale})" if source.scale > 1 else name
+        text = formula.spell(condition, names)
         return (
             f"{' and '.join(found)}, but the model was captured for sizes where "
-            f"{formula.spell(condition, names)[1:-1]}: compile again with such an example"
+            f"{text[1:-1] if text.startswith('(') else text}: compile again with such an example"
         )
 
 

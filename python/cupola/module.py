@@ -1,61 +1,137 @@
 """The `nn.Module` that `compile` and `load` return."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+import copy
+import functools
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
+import numpy
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from cupola import _core
-from cupola.errors import DeviceError, UnsupportedError
-from cupola.interface import Interface
+from cupola import arrays, files, memory, weights
+from cupola.errors import DeviceError, InputError, UnsupportedError
+from cupola.executor import Executor
 from cupola.report import Report
+
+# How an operator in a `torch.compile` graph finds its module.
+EXECUTORS: weakref.WeakValueDictionary[str, Executor] = weakref.WeakValueDictionary()
 
 
 class CompiledModule(nn.Module):
     """Takes the model's arguments and gives its results, from an engine.
 
-    Make one with `cupola.compile` or `cupola.load`.
+    Make one with `cupola.compile` or `cupola.load`. Its buffers are those that the model writes to.
 
     Attributes:
         report: What was built, and how it compared with PyTorch.
     """
 
-    def __init__(self, engine: _core.Engine, interface: Interface, report: Report) -> None:
+    def __init__(
+        self, executor: Executor, state: Mapping[str, torch.Tensor], report: Report
+    ) -> None:
         super().__init__()
-        self.training = False
         self.report = report
-        self._engine = engine
-        self._interface = interface
+        self._executor = executor
+        self._handle = uuid.uuid4().hex
+        EXECUTORS[self._handle] = executor
+        interface, run = executor.interface, executor.run
+        self._places = [
+            self._hold(name, memory.own_copy(state[name], executor.device or "cpu"))
+            for name in interface.state
+        ]
+        self.eval()
+        if self._places:
+            run = functools.partial(_run_with_state, run, self._places)
         self._bind = interface.signature.bind
-        self._run, self._pack = interface.wrap(_runner(engine, interface, report))
+        self._run, self._pack = interface.wrap(run)
         arity = len(interface.input_dtypes) if interface.signature.is_flat() else None
         # One attribute, since each lookup on an nn.Module is a measurable part of a call.
         self._direct = (arity, self._run, self._pack, self._forward_hooks, self._forward_pre_hooks)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._pack(self._run(*self._bind(args, kwargs)))
+        if is_dynamo_compiling():
+            from cupola.dynamo import nested
+
+            return nested.call(self, args, kwargs)
+        inputs = self._bind(args, kwargs)
+        if arrays.are_foreign(inputs):
+            return self._call_on_arrays(inputs)
+        return self._pack(self._run(*inputs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._call_impl(*args, **kwargs)
         arity, run, pack, hooks, pre_hooks = self._direct
         if hooks or pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
             return super().__call__(*args, **kwargs)
-        if kwargs or len(args) != arity:
-            return pack(run(*self._bind(args, kwargs)))
-        return pack(run(*args))
+        inputs = self._bind(args, kwargs) if kwargs or len(args) != arity else args
+        try:
+            return pack(run(*inputs))
+        except InputError:
+            if not arrays.are_foreign(inputs):
+                raise
+        return self._call_on_arrays(inputs)
+
+    def refit(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes new weights in place, with no tuning, once the calls in flight have ended.
+
+        Keys that the engine has no use for are ignored. Of the keys of a tied weight, one will do.
+
+        Raises:
+            InputError: A key is missing or does not fit. Nothing has changed.
+        """
+        state = self._state()
+        needs = self._executor.needs() | {name: (x.dtype, x.shape) for name, x in state.items()}
+        keys = self._executor.interface.state_keys
+        self._executor.refit(weights.select(state_dict, needs, keys, optional=state), state)
 
     def extra_repr(self) -> str:
-        place = self._engine.device or f"for {self.report.target.architecture}"
+        place = self._executor.device or f"for {self.report.target.architecture}"
         return f"{place}, {len(self.report.kernels)} kernels"
+
+    def _hold(self, name: str, tensor: torch.Tensor) -> tuple[dict[str, Any], str]:
+        """Makes a buffer under the model's name for it. Gives its table and its key there."""
+        *path, key = name.split(".")
+        owner: Any = self
+        for step in path:
+            owner = owner._modules.setdefault(step, nn.Module())
+        owner._buffers[key] = tensor
+        return owner._buffers, key
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        tensors = [table[key] for table, key in self._places]
+        return dict(zip(self._executor.interface.state, tensors, strict=True))
+
+    @functools.cached_property
+    def _call_on_arrays(self) -> Callable[[Sequence[Any]], object]:
+        executor = self._executor
+        if executor.routine is None and not self._places and executor.device is not None:
+            return arrays.caller(executor.engines[0], executor.interface)
+        run = functools.partial(_run_with_state, executor.run, self._places)
+        written = executor.interface.written
+
+        def run_on_arrays(*inputs: Any) -> Sequence[Any]:
+            tensors = [_as_tensor(x, index in written) for index, x in enumerate(inputs)]
+            return run(*tensors)
+
+        return arrays.returning_like_inputs(run_on_arrays, executor.interface)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """What `.to()`, `.half()` and the like come down to. Only what changes nothing may pass."""
-        device = self._engine.device
+        device, interface = self._executor.device, self._executor.interface
         if device is None:
-            _refuse_absent(self.report)
-        for name in ("uint8", *self._interface.input_dtypes, *self._interface.output_dtypes):
-            probe = torch.empty(0, dtype=getattr(torch, name), device=device)
+            self._executor.run()  # Raises the error that says where it can run.
+        names = ("uint8", *interface.input_dtypes, *interface.output_dtypes)
+        dtypes = [getattr(torch, name) for name in names]
+        if not any(dtype.is_floating_point for dtype in dtypes):
+            dtypes += {dtype for dtype, _ in self._executor.needs().values()}
+        for dtype in dtypes:
+            probe = torch.empty(0, dtype=dtype, device=device)
             moved = fn(probe)
             if moved.device != probe.device:
                 raise DeviceError(
@@ -70,27 +146,33 @@ class CompiledModule(nn.Module):
         return self
 
     def __deepcopy__(self, memo: dict[int, object]) -> "CompiledModule":
-        return CompiledModule(self._engine, self._interface, self.report)
+        return CompiledModule(self._executor.copy(), self._state(), copy.deepcopy(self.report))
 
-    def __getstate__(self) -> NoReturn:
-        raise UnsupportedError("a compiled module cannot be pickled: use cupola.save and load")
-
-
-def _runner(
-    engine: _core.Engine, interface: Interface, report: Report
-) -> Callable[..., tuple[torch.Tensor, ...]]:
-    if engine.device is None:
-        return lambda *_: _refuse_absent(report)
-    with torch.inference_mode(False):
-        *outputs, scratch = (
-            torch.empty(0, dtype=getattr(torch, name), device=engine.device)
-            for name in (*interface.output_dtypes, "uint8")
-        )
-    return _core.Runner(engine, outputs, scratch).__call__  # Bound once, not on each call.
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_for_cpu = self.report.target.architecture == "cpu"
+        place = self._executor.device or ("cpu" if is_for_cpu else "cuda:0")
+        return _unpickle, (files.bundle_of(self).to_bytes(), place)
 
 
-def _refuse_absent(report: Report) -> NoReturn:
-    raise DeviceError(
-        f"this engine was built for {report.target.architecture} and is on no device: write it "
-        "with cupola.save, and cupola.load it on a machine that has such a GPU"
-    )
+def _run_with_state(
+    run: Callable[..., Sequence[Any]], places: Sequence[tuple[dict[str, Any], str]], *inputs: Any
+) -> Sequence[Any]:
+    """The buffers are looked up each time, as the user may assign others."""
+    return run(*inputs, *[table[key] for table, key in places])
+
+
+def _as_tensor(array: Any, is_written: bool) -> torch.Tensor:
+    if not isinstance(array, numpy.ndarray):
+        return torch.from_dlpack(array)
+    # PyTorch has no negative strides and no read-only tensors.
+    usable = array.flags.writeable and min(array.strides, default=0) >= 0
+    if is_written and not usable:
+        raise InputError("the model writes to an array that is read-only or reversed: pass a copy")
+    return torch.from_numpy(array if usable else array.copy())
+
+
+def _unpickle(data: bytes, place: str) -> nn.Module:
+    """Goes where it was, else to the first GPU. With none, it can only be saved or passed on."""
+    if place != "cpu" and int(place.removeprefix("cuda:")) >= torch.cuda.device_count():
+        place = "cuda:0" if torch.cuda.is_available() else files.NOWHERE
+    return files.read(data, place, "the pickled module").to_module()

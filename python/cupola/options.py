@@ -1,15 +1,16 @@
 """Checks the options of `compile`, and puts each in its one internal spelling."""
 
 import difflib
+import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 
 from cupola.errors import InputError
 
-_OPTIONS = ("kwargs", "precision", "optimization_level", "dynamic_shapes", "target", "verify")
 _PRECISIONS = {
     **dict.fromkeys(("fp32", "float32", "f32", "float"), "fp32"),
     **dict.fromkeys(("tf32", "tfloat32"), "tf32"),
@@ -17,6 +18,50 @@ _PRECISIONS = {
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
 }
 _OLDEST_GPU = 75
+# Core ATen's names for ops that the engine keeps whole, and so meets under other names.
+_KEPT_WHOLE = {
+    "aten.convolution": [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)],
+    "aten.addmm": ["linear"],
+    "aten.mm": ["linear", "matmul"],
+    "aten.bmm": ["matmul"],
+    "aten._softmax": ["softmax"],
+    "aten._log_softmax": ["log_softmax"],
+    "aten._native_batch_norm_legit_no_training": ["batch_norm"],
+    "aten.native_layer_norm": ["layer_norm"],
+    "aten.native_group_norm": ["group_norm"],
+    "aten.max_pool2d_with_indices": ["max_pool2d"],
+    "aten._adaptive_avg_pool2d": ["adaptive_avg_pool2d"],
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """`torch_executed_ops` has the overloads that each name stands for."""
+
+    precision: str | None
+    level: int
+    fallback: bool
+    torch_executed_ops: dict[str, set[OpOverload]]
+    target: str | None
+
+    @staticmethod
+    def parse(
+        precision: object = None,
+        optimization_level: object = 3,
+        fallback: object = True,
+        torch_executed_ops: object = (),
+        target: object = None,
+    ) -> "Options":
+        return Options(
+            _parse_precision(precision),
+            _parse_level(optimization_level),
+            parse_switch("fallback", fallback),
+            _parse_ops(torch_executed_ops),
+            _parse_target(target),
+        )
+
+    def leaves_to_pytorch(self, op: object) -> bool:
+        return any(op in overloads for overloads in self.torch_executed_ops.values())
 
 
 @dataclass(frozen=True)
@@ -44,14 +89,14 @@ def choose_tf32(precision: str | None, architecture: str) -> TF32:
     return TF32(precision == "tf32", precision == "tf32")
 
 
-def reject_unknown(names: Iterable[str]) -> None:
-    for name in names:
-        nearest = difflib.get_close_matches(name, _OPTIONS, n=1, cutoff=0.5)
-        hint = f"Did you mean '{nearest[0]}'?" if nearest else f"It takes {', '.join(_OPTIONS)}."
-        raise TypeError(f"compile() got an unexpected keyword argument '{name}'. {hint}")
+def reject_unknown(names: Iterable[str], known: Sequence[str], taker: str) -> None:
+    for name in sorted(set(names) - set(known)):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+        hint = f"Did you mean '{nearest[0]}'?" if nearest else f"It takes {', '.join(known)}."
+        raise TypeError(f"{taker} got an unexpected keyword argument '{name}'. {hint}")
 
 
-def parse_precision(precision: object) -> str | None:
+def _parse_precision(precision: object) -> str | None:
     if precision is None:
         return None
     try:
@@ -62,19 +107,56 @@ def parse_precision(precision: object) -> str | None:
         ) from None
 
 
-def parse_level(level: object) -> int:
+def _parse_level(level: object) -> int:
     if isinstance(level, bool) or not isinstance(level, int) or not 0 <= level <= 5:
         raise InputError(f"optimization_level must be an integer from 0 to 5, not {level!r}")
     return level
 
 
-def parse_verify(verify: object) -> bool:
-    if not isinstance(verify, bool):
-        raise InputError(f"verify must be True or False, not {verify!r}")
-    return verify
+def parse_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
-def parse_target(target: object) -> str | None:
+def _parse_ops(ops: object) -> dict[str, set[OpOverload]]:
+    if isinstance(ops, str | OpOverload | OpOverloadPacket) or not isinstance(ops, Iterable):
+        ops = () if ops is None else [ops]
+    return {str(op): _overloads_of(op) for op in map(_parse_op, ops)}
+
+
+def _parse_op(given: object) -> OpOverload | OpOverloadPacket:
+    op = given
+    if isinstance(given, str):
+        name = given.strip().removeprefix("torch.ops.").replace("::", ".")
+        try:
+            op = operator.attrgetter(name if "." in name else f"aten.{name}")(torch.ops)
+        except (AttributeError, RuntimeError):
+            op = None
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise InputError(
+            f"torch_executed_ops has {given!r}, which is not an operator: give such as "
+            "torch.ops.aten.relu or 'aten.relu'"
+        )
+    return op
+
+
+def _overloads_of(op: OpOverload | OpOverloadPacket) -> set[OpOverload]:
+    """With those of its in-place twin, and of the ops that PyTorch would decompose into it."""
+    packet = op.overloadpacket if isinstance(op, OpOverload) else op
+    namespace, name = str(packet).split(".")
+
+    def overloads(*names: str) -> set[OpOverload]:
+        found = filter(None, (getattr(getattr(torch.ops, namespace), x, None) for x in names))
+        return {getattr(each, overload) for each in found for overload in each.overloads()}
+
+    own = overloads(name, f"{name}_")
+    if isinstance(op, OpOverload):
+        own = {each for each in own if each._overloadname == op._overloadname}
+    return own | overloads(*_KEPT_WHOLE.get(str(packet), ()))
+
+
+def _parse_target(target: object) -> str | None:
     """Gives "cpu", or "sm_90" and the like, less any suffix: the core adds the one it needs."""
     if target is None:
         return None

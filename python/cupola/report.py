@@ -1,17 +1,15 @@
 """What `compile` built, and how it compared with PyTorch."""
 
 import io
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
-
-from cupola.timing import format_time
 
 _ROWS = 10
 
@@ -30,6 +28,20 @@ class Kernel:
     modules: tuple[str, ...]
     sources: tuple[str, ...]
     microseconds: float
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """One op that runs in PyTorch, why, and where the model asked for it."""
+
+    op: str
+    reason: str
+    module: str
+    source: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.source} in '{self.module}'" if self.module else self.source
 
 
 @dataclass(frozen=True)
@@ -80,26 +92,40 @@ class Report:
     build_seconds: float
     comparison: Comparison | None
     notices: list[str]
+    engines: int = 1
+    fallbacks: list[Fallback] = field(default_factory=list)
 
     @staticmethod
     def of(
-        description: Mapping[str, Any],
-        build_seconds: float = 0,
-        comparison: Comparison | None = None,
-        notices: Sequence[str] = (),
+        descriptions: Sequence[Mapping[str, Any]],
+        place: str,
+        fallbacks: Sequence[Fallback],
+        other_weights: int,
     ) -> "Report":
-        target, memory = description["target"], description["memory"]
+        """From each engine's description, and the bytes that are held beside the engines.
+
+        `place` stands for the architecture if there is no engine.
+        """
+        target = descriptions[0]["target"] if descriptions else {"architecture": place, "name": ""}
+        weights, activations, workspace = (
+            sum(each["memory"][key] for each in descriptions)
+            for key in ("weights", "activations", "workspace")
+        )
         return Report(
             Target(target["architecture"], target["name"]),
-            [_kernel(step) for step in description["steps"]],
-            Memory(memory["weights"], memory["activations"], memory["workspace"]),
-            build_seconds,
-            comparison,
-            list(notices),
+            [_kernel(step) for each in descriptions for step in each["steps"]],
+            Memory(weights + other_weights, activations, workspace),
+            build_seconds=0,
+            comparison=None,
+            notices=[],
+            engines=len(descriptions),
+            fallbacks=list(fallbacks),
         )
 
     def __rich__(self) -> RenderableType:
         parts: list[RenderableType] = [self._summary()]
+        if self.fallbacks:
+            parts += [Text(), self._fallback_table()]
         if self.kernels:
             parts += [Text(), self._kernel_table()]
         return Group(*parts, *map(Text, self.notices))
@@ -116,6 +142,7 @@ class Report:
         rows = {
             "Target": place,
             "Built in": f"{self.build_seconds:.1f} s",
+            "Coverage": self._coverage(),
             "Kernels": str(len(self.kernels)),
             "Memory": ", ".join(memory),
         }
@@ -127,6 +154,23 @@ class Report:
         table = Table.grid(padding=(0, 2))
         for name, value in rows.items():
             table.add_row(Text(name, style="bold"), Text(value))
+        return table
+
+    def _coverage(self) -> str:
+        if not self.fallbacks:
+            return "all in one engine"
+        ops, engines = _count(len(self.fallbacks), "op"), _count(self.engines, "engine")
+        return f"{ops} in PyTorch, and {engines}"
+
+    def _fallback_table(self) -> Table:
+        """The calls from one line share a row, as those of a repeated layer do."""
+        rows = Counter((each.op, each.source, each.reason) for each in self.fallbacks)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table.add_column("Count", justify="right")
+        for title in ("In PyTorch", "Source", "Reason"):
+            table.add_column(title, overflow="fold")
+        for row, count in rows.items():
+            table.add_row(*map(Text, (str(count), *row)))
         return table
 
     def _kernel_table(self) -> Table:
@@ -157,8 +201,21 @@ def _kernel(step: Mapping[str, Any]) -> Kernel:
     return Kernel(step["kind"], step["tactic"], ops, modules, sources, step["microseconds"])
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def _total(kernels: Sequence[Kernel]) -> float:
     return sum(kernel.microseconds for kernel in kernels)
+
+
+def format_time(microseconds: float) -> str:
+    """Three significant digits, in the unit that suits them."""
+    if microseconds < 999.5:
+        return f"{microseconds:.3g} µs"
+    if microseconds < 999.5e3:
+        return f"{microseconds / 1e3:.3g} ms"
+    return f"{microseconds / 1e6:.2f} s"
 
 
 def _format_bytes(count: int) -> str:

@@ -1,16 +1,10 @@
 """How the model's arguments map onto the engine's flat list of tensors."""
 
-import inspect
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import nn
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
-
 from cupola import structure
-from cupola.errors import InputError, UnsupportedError
+from cupola.errors import InputError
 from cupola.structure import Tree
 
 
@@ -27,29 +21,6 @@ class Signature:
     positional: list[str]
     trees: dict[str, Tree]
     optional: list[str]
-
-    @staticmethod
-    def of(program: ExportedProgram, model: nn.Module | None) -> "Signature":
-        leaves = iter(_input_leaves(program))
-        args, kwargs = structure.from_spec(program.call_spec.in_spec, leaves)["children"]
-        count = len(args["children"])
-        parameters = inspect.signature(model.forward).parameters if model is not None else {}
-        if model is not None:
-            kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-            positional = [name for name, each in parameters.items() if each.kind in kinds]
-        else:
-            call = program.module_call_graph[0].signature
-            positional = list((call and call.forward_arg_names) or ())[:count]
-        positional += [f"args[{index}]" for index in range(count - len(positional))]
-
-        trees = dict(zip(positional, args["children"], strict=False))
-        trees.update(zip(kwargs["keys"], kwargs["children"], strict=True))
-        optional = []
-        for name, parameter in parameters.items():
-            default = structure.constant(parameter.default)
-            if default and trees.setdefault(name, default) == default:
-                optional.append(name)
-        return Signature(positional, trees, optional)
 
     def input_names(self) -> list[str]:
         """What the user calls each of the engine's inputs."""
@@ -90,23 +61,3 @@ class Signature:
         names = dict.fromkeys([*self.positional, *self.trees])
         required = [name for name in names if name in self.trees and name not in self.optional]
         return f"the engine was compiled for ({', '.join(required)})"
-
-
-def _input_leaves(program: ExportedProgram) -> list[Tree]:
-    leaves: list[Tree] = []
-    indices = itertools.count()
-    for spec in program.graph_signature.input_specs:
-        if spec.kind != InputKind.USER_INPUT:
-            continue
-        if isinstance(spec.arg, TensorArgument):
-            leaves.append({"tensor": next(indices)})
-        elif isinstance(spec.arg, ConstantArgument) and (
-            leaf := structure.constant(spec.arg.value)
-        ):
-            leaves.append(leaf)
-        else:
-            raise UnsupportedError(
-                f"argument '{spec.arg.name}' is neither a tensor nor a constant: pass a number "
-                "that varies as a tensor"
-            )
-    return leaves

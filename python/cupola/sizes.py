@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,21 +10,12 @@ from torch.export import ExportedProgram
 from cupola import formula
 from cupola._core import Size
 from cupola.errors import InputError, UnsupportedError
-from cupola.formula import Extent, Formula
+from cupola.formula import Extent, Formula, Source
 from cupola.inputs import Example, Input
 
 
-@dataclass(frozen=True)
-class Source:
-    """Where a call finds a symbol: `inputs[input].shape[axis] == scale * symbol + offset`."""
-
-    input: int
-    axis: int
-    scale: int
-    offset: int
-
-    def solve(self, size: int) -> int:
-        return (size - self.offset) // self.scale
+class RangeError(UnsupportedError):
+    """Export's graph is wrong for part of a dynamic range, so PyTorch cannot run it either."""
 
 
 class Sizes:
@@ -34,40 +24,56 @@ class Sizes:
     Attributes:
         sources: Where each symbol is read from.
         usual: Each symbol's value in the examples.
+        ranges: Each symbol's least and greatest value.
         conditions: What export assumed beyond the ranges, which every call must check.
     """
 
     def __init__(
         self, program: ExportedProgram, traced: Sequence[torch.Tensor], examples: Sequence[Example]
     ) -> None:
-        self.sources = dict(reversed(list(_sources(traced))))
+        self.sources = dict(reversed(list(sources_in(traced))))
         self.usual = {
             name: source.solve(examples[source.input].tensor.shape[source.axis])
             for name, source in self.sources.items()
             if source.axis < examples[source.input].tensor.dim()
         }
-        self._ranges = {
+        self.ranges = {
             str(symbol): _bounds(bounds)
             for symbol, bounds in program.range_constraints.items()
             if str(symbol) in self.sources
         }
         for tensor, example in zip(traced, examples, strict=True):
             self._fit(tensor, example)
-        self._symbols = {name: Size.symbol(name, *bounds) for name, bounds in self._ranges.items()}
+        self._symbols = {name: Size.symbol(name, *bounds) for name, bounds in self.ranges.items()}
         self.conditions: list[Formula] = []
         for guard in _guards(program, traced):
             if {str(symbol) for symbol in guard.free_symbols} <= self.sources.keys():
                 self.require(formula.from_sympy(guard))
 
-    def formula_of(self, size: int | torch.SymInt) -> Formula:
+    def formula_of(self, size: Any) -> Formula:
         result = formula.from_size(size)
         if not formula.symbols_in(result) <= self.sources.keys():
             raise UnsupportedError("a size that depends on data")
         return result
 
     def extent(self, size: int | torch.SymInt) -> Extent:
-        result: Extent = formula.evaluate(self.formula_of(size), self._symbols)
+        return self.evaluate(self.formula_of(size))
+
+    def evaluate(self, size: Formula) -> Extent:
+        if not formula.is_integral(size):
+            raise UnsupportedError("a dynamic size that is rounded from a float")
+        result: Extent = formula.evaluate(size, self._symbols)
         return result
+
+    def knows(self, value: object) -> bool:
+        """Whether a traced value is a number that follows from the inputs' shapes."""
+        if not isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
+            return False
+        try:
+            self.formula_of(value)
+        except UnsupportedError:
+            return False
+        return True
 
     def require(self, condition: Formula) -> None:
         if not formula.is_certain(condition, self._symbols) and condition not in self.conditions:
@@ -78,7 +84,7 @@ class Sizes:
 
         The least matter, as export reasons as if no dynamic size were 1.
         """
-        corners = [self.usual | {name: low} for name, (low, _) in self._ranges.items()]
+        corners = [self.usual | {name: low} for name, (low, _) in self.ranges.items()]
         for sizes in (self.usual, *corners):
             allowed = all(formula.evaluate(condition, sizes) for condition in self.conditions)
             difference = a - b
@@ -118,11 +124,11 @@ class Sizes:
             source = _linear(size, name, 0, axis)
             if names or source is None:
                 return  # It follows from other axes, whose ranges bound it.
-            start, end = self._ranges[name]
+            start, end = self.ranges[name]
             start = 1 if start == 2 else start  # Export's way of writing "any size".
             least = start * source.scale + source.offset
             most = high if end is None else end * source.scale + source.offset
-            self._ranges[name] = (source.solve(low + source.scale - 1), source.solve(high))
+            self.ranges[name] = (source.solve(low + source.scale - 1), source.solve(high))
         if low < least or high > most:
             raise InputError(
                 f"axis {axis} of '{argument}' is given the range {low} to {high}, but the model "
@@ -135,7 +141,8 @@ def _bounds(bounds: Any) -> tuple[int, int | None]:
     return max(int(bounds.lower), 1), int(bounds.upper) if bounds.upper.is_Integer else None
 
 
-def _sources(traced: Sequence[torch.Tensor]) -> Iterator[tuple[str, Source]]:
+def sources_in(traced: Sequence[torch.Tensor]) -> Iterator[tuple[str, Source]]:
+    """The symbols that can be read off the shapes of some tensors."""
     for index, tensor in enumerate(traced):
         for axis, size in enumerate(map(formula.from_size, tensor.shape)):
             names = formula.symbols_in(size)
@@ -144,7 +151,7 @@ def _sources(traced: Sequence[torch.Tensor]) -> Iterator[tuple[str, Source]]:
 
 
 def _linear(size: Formula, name: str, index: int, axis: int) -> Source | None:
-    if formula.symbols_in(size) != {name}:
+    if formula.symbols_in(size) != {name} or not formula.is_integral(size):
         return None
     offset, at_one = (formula.evaluate(size, {name: value}) for value in (0, 1))
     symbol = Size.symbol(name, 0, None)

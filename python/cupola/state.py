@@ -12,7 +12,8 @@ from torch import _meta_registrations, nn
 @contextmanager
 def trial_run(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Runs without gradients, then restores the random state and the modules' attributes."""
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    tables: list[Any] = [each for x in model.modules() for each in (vars(x), x._buffers)]
+    attributes = [(table, dict(table)) for table in tables]
     try:
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
@@ -29,7 +30,9 @@ def export_settings() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with _legacy_tf32_switch(), _unguarded_pooling():
+        # PyTorch's test helpers forbid the setting of switches, even for a while.
+        unfrozen = vars(torch.backends.m)["__allow_nonbracketed_mutation"]  # type: ignore[attr-defined]
+        with unfrozen(), _legacy_tf32_switch(), _unguarded_pooling():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

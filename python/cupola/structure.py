@@ -2,10 +2,10 @@
 
 A tree is one of:
 
-    {"tensor": index}     one of the engine's inputs or outputs
+    {"tensor": index}     one of a run's inputs or outputs
     {"constant": value}   None, a bool, an int or a str
     {"float": text}       as text, since JSON has no infinity
-    {"size": formula}     an int that follows from dynamic sizes
+    {"size": formula}     a number that follows from dynamic sizes
     {"container": "sequence" | "namedtuple" | "mapping" | "record",
      "class": [module, name], "keys": [...], "children": [...]}
 """
@@ -18,10 +18,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from torch.utils import _pytree as pytree
-
 from cupola import formula
-from cupola.errors import InputError, UnsupportedError
+from cupola.errors import InputError
 
 Tree: TypeAlias = dict[str, Any]
 Builder: TypeAlias = Callable[[Sequence[object], Mapping[str, int]], object]
@@ -39,32 +37,8 @@ def constant(value: object) -> Tree | None:
     if isinstance(value, tuple | list):
         children = [constant(child) for child in value]
         if None not in children:
-            return _container("sequence", type(value), range(len(value)), children)
+            return container("sequence", type(value), range(len(value)), children)
     return None
-
-
-def from_spec(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
-    if spec.is_leaf():
-        return next(leaves)
-    children = [from_spec(child, leaves) for child in spec.children()]
-    cls, context = spec.type, spec.context
-    if cls is collections.namedtuple:
-        return _container("namedtuple", context, context._fields, children)
-    if pytree.is_namedtuple_class(cls):
-        return _container("namedtuple", cls, cls._fields, children)
-    if issubclass(cls, tuple | list):
-        return _container("sequence", cls, range(len(children)), children)
-    if issubclass(cls, dict) and all(isinstance(key, int | str) for key in context):
-        kind = "record" if dataclasses.is_dataclass(cls) else "mapping"
-        return _container(kind, cls, context, children)
-    if hasattr(cls, "__dataclass_fields__"):
-        present, absent = context
-        nones = [{"constant": None} for _ in absent]
-        return _container("record", cls, [*present, *absent], children + nones)
-    raise UnsupportedError(
-        f"the model takes or returns a {cls.__name__}: use tensors and numbers in tuples, lists, "
-        "dataclasses, or dicts whose keys are strings or integers"
-    )
 
 
 def leaves_of(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
@@ -110,7 +84,7 @@ def builder(tree: Tree) -> Builder:
     return lambda tensors, sizes: make([child(tensors, sizes) for child in children])
 
 
-def _container(kind: str, cls: type, keys: Sequence[object], children: Sequence[object]) -> Tree:
+def container(kind: str, cls: type, keys: Sequence[object], children: Sequence[object]) -> Tree:
     name = (cls.__module__, cls.__qualname__)
     _classes[name] = cls
     return {"container": kind, "class": list(name), "keys": list(keys), "children": children}

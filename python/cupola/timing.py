@@ -11,6 +11,8 @@ from time import perf_counter
 import torch
 from torch.utils._pytree import tree_leaves
 
+from cupola.report import format_time
+
 __all__ = ["Timing", "benchmark"]
 
 # A burst of calls this short cannot fill the driver's launch queue, which would block the host.
@@ -94,15 +96,6 @@ def measure_together(
             for each in unfinished:
                 each.run_round()
         return [each.timing() for each in series]
-
-
-def format_time(microseconds: float) -> str:
-    """Three significant digits, in the unit that suits them."""
-    if microseconds < 999.5:
-        return f"{microseconds:.3g} µs"
-    if microseconds < 999.5e3:
-        return f"{microseconds / 1e3:.3g} ms"
-    return f"{microseconds / 1e6:.2f} s"
 
 
 def _devices_in(tree: object) -> list[torch.device]:

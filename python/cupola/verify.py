@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Collection
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +12,8 @@ from torch.utils import _pytree as pytree
 
 from cupola.errors import InputError
 from cupola.inputs import Arguments
+from cupola.interface import Interface
+from cupola.module import CompiledModule
 from cupola.report import Comparison
 from cupola.state import trial_run
 from cupola.timing import measure_together
@@ -18,19 +22,65 @@ from cupola.timing import measure_together
 _TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.05, torch.float32: 1e-3}
 
 
-def compare(compiled: nn.Module, eager: nn.Module, arguments: Arguments) -> Comparison:
-    args, kwargs = arguments.args, arguments.kwargs
-    calls = [functools.partial(each, **kwargs) if kwargs else each for each in (compiled, eager)]
+def compare(compiled: CompiledModule, eager: nn.Module, arguments: Arguments) -> Comparison:
+    """Both start from the same inputs, state and random state, and leave them as they were."""
+    sides = [_Side(module, arguments, compiled._executor.interface) for module in (eager, compiled)]
     with trial_run(eager, arguments.device):
         try:
-            expected = eager(*args, **kwargs)
-        except (IndexError, ValueError) as error:
-            raise InputError(f"the model itself fails on these inputs: {error}") from error
-        pairs = zip(*map(pytree.tree_leaves, (compiled(*args, **kwargs), expected)), strict=True)
-        worst = max((_error(a, b) for a, b in pairs if isinstance(b, torch.Tensor)), default=0.0)
-        del pairs, expected
-        ours, theirs = measure_together(calls, [args], arguments.device, seconds=0.025, rounds=3)
-    return Comparison(ours.time_us, theirs.time_us, worst)
+            try:
+                expected = sides[0].first_results()
+            except (IndexError, ValueError) as error:
+                raise InputError(f"the model itself fails on these inputs: {error}") from error
+            pairs = zip(sides[1].first_results(), expected, strict=True)
+            errors = [_error(a, b) for a, b in pairs if isinstance(b, torch.Tensor)]
+            del pairs, expected
+            calls = [side.repeatable() for side in sides]
+            theirs, ours = measure_together(calls, [()], arguments.device, seconds=0.025, rounds=3)
+        finally:
+            for side in sides:
+                side.restore(side.written)
+    return Comparison(ours.time_us, theirs.time_us, max(errors, default=0.0))
+
+
+class _Side:
+    """A module's call on the examples, with what that writes to and its values beforehand."""
+
+    def __init__(self, module: nn.Module, arguments: Arguments, interface: Interface) -> None:
+        self._module, self._device = module, arguments.device
+        args, kwargs = arguments.args, arguments.kwargs
+        if interface.written:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        self._call = functools.partial(module, *args, **kwargs)
+        inputs: Any = interface.signature.bind(args, kwargs)
+        self._inputs = [inputs[index].detach() for index in interface.written]
+        self._state = {name: operator.attrgetter(name)(module) for name in interface.state}
+        self.written = [(x, x.detach().clone()) for x in (*self._inputs, *self._state.values())]
+
+    def first_results(self) -> list[object]:
+        with trial_run(self._module, self._device):
+            results = pytree.tree_leaves(self._call())
+            state = [operator.attrgetter(name)(self._module) for name in self._state]
+        return [*results, *self._inputs, *state]
+
+    def repeatable(self) -> Callable[[], object]:
+        """A call that winds counters back first, or they would run off the end of a cache."""
+        counters = [pair for pair in self.written if not pair[0].is_floating_point()]
+        if not counters:
+            return self._call
+
+        def call() -> object:
+            self.restore(counters)
+            return self._call()
+
+        return call
+
+    def restore(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        for tensor, before in pairs:
+            tensor.data.copy_(before)
+        for name, tensor in self._state.items():  # The model may assign a buffer anew.
+            owner, _, key = name.rpartition(".")
+            if key in (buffers := self._module.get_submodule(owner)._buffers):
+                buffers[key] = tensor
 
 
 def tolerance(dtypes: Collection[torch.dtype]) -> float:
@@ -41,11 +91,15 @@ def tolerance(dtypes: Collection[torch.dtype]) -> float:
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return math.inf
+    actual, expected = actual.to_dense(), expected.to_dense()
+    if expected.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     if not expected.is_floating_point():
         return int((actual != expected).sum()) / max(expected.numel(), 1)
-    wide = torch.promote_types(expected.dtype, torch.float32)
+    wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
+    actual, expected = actual.to(wide), expected.to(wide)
     agree = (actual == expected) | (actual.isnan() & expected.isnan())
-    distance = _norm((actual.to(wide) - expected).masked_fill_(agree, 0))
+    distance = _norm((actual - expected).masked_fill_(agree, 0))
     if not math.isfinite(distance):
         return math.inf
     return distance / (_norm(expected.nan_to_num(0, 0, 0)) or 1)

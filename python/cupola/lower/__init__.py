@@ -19,11 +19,20 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     scans,
     scatter,
     sorting,
+    strided,
     views,
     windows,
 )
-from cupola.lower.decompositions import decomposition_table
-from cupola.lower.program import Lowered, lower, traced_inputs
+from cupola.lower.decompositions import decomposition_table, recurrent_layers_traced_whole
+from cupola.lower.program import Lowered, Part, lower
 from cupola.lower.registry import is_direct, lowered_ops
 
-__all__ = ["Lowered", "decomposition_table", "is_direct", "lower", "lowered_ops", "traced_inputs"]
+__all__ = [
+    "Lowered",
+    "Part",
+    "decomposition_table",
+    "is_direct",
+    "lower",
+    "lowered_ops",
+    "recurrent_layers_traced_whole",
+]

@@ -1,14 +1,33 @@
-"""Where in the user's model an op came from."""
+"""What an op is called, and where in the user's model it came from."""
 
+import operator
 import os
 import re
 from collections.abc import Sequence
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def op_name(node: fx.Node) -> str:
+    """Such as "aten.sort" or "cond"."""
+    if node.op == "placeholder":
+        return f"the tensor '{node.name}'"
+    if node.target is operator.getitem:
+        return op_name(node.all_input_nodes[0])
+    for op in (node.target, *node.args[:1]):  # A custom op that writes is another's argument.
+        if isinstance(op, OpOverload):
+            return str(op.overloadpacket)
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def place(node: fx.Node) -> str:
+    line, module = source_line(node), module_path(node)
+    return f"{line} in '{module}'" if module else line or node.name
 
 
 def module_path(node: fx.Node) -> str:

@@ -1,7 +1,7 @@
 """The table of lowerings, and which nodes of a graph they serve."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
 
 Lowering = Callable[..., Any]
 _F = TypeVar("_F", bound=Lowering)
@@ -46,9 +47,9 @@ def lowers(*ops: OpOverload) -> Callable[[_F], _F]:
     return register
 
 
-def lowered_ops() -> Collection[OpOverload]:
+def lowered_ops() -> Mapping[OpOverload, Lowering]:
     """The ops to keep from being decomposed."""
-    return _LOWERINGS.keys()
+    return _LOWERINGS
 
 
 def find_lowering(node: fx.Node) -> Lowering | None:
@@ -69,7 +70,7 @@ def live_nodes(graph: fx.Graph) -> list[fx.Node]:
     """The nodes that an output or a side effect depends on, in order."""
     live: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if node in live or (node.op != "placeholder" and _has_effect(node)):
+        if node in live or (node.op != "placeholder" and has_effect(node)):
             live.add(node)
             live.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in live]
@@ -87,7 +88,7 @@ def is_direct(graph: fx.Graph) -> bool:
     )
 
 
-def _has_effect(node: fx.Node) -> bool:
+def has_effect(node: fx.Node) -> bool:
     # A higher-order op, such as a no_grad block, may hold any effect.
     nested = isinstance(node.target, torch._ops.HigherOrderOperator)
     return nested or node.is_impure(impure_random=False)

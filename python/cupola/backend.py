@@ -1,0 +1,31 @@
+"""`torch.compile(model, backend="cupola")`, which finds `backend` through an entry point."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from cupola.dynamo.graph import CompiledGraph
+from cupola.errors import InputError
+from cupola.options import Options, parse_switch, reject_unknown
+
+_OPTIONS = ("precision", "optimization_level", "fallback", "torch_executed_ops", "verify", "freeze")
+_LEVELS = {"default": 3, "reduce-overhead": 3, "max-autotune": 5, "max-autotune-no-cudagraphs": 5}
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str = "default",
+) -> Callable[..., Any]:
+    """Checks the options. The engine is built at the first call, which has the real tensors."""
+    if mode not in _LEVELS:
+        raise InputError(f"mode must be one of {', '.join(_LEVELS)}, not {mode!r}")
+    given = {"optimization_level": _LEVELS[mode], "fallback": True, **(options or {})}
+    reject_unknown(given, _OPTIONS, 'torch.compile(backend="cupola")')
+    freeze = parse_switch("freeze", given.pop("freeze", True))
+    verify = parse_switch("verify", given.pop("verify", False))
+    Options.parse(**given)
+    return CompiledGraph(graph, given | {"verify": verify}, freeze).run

@@ -1,0 +1,1 @@
+"""Cupola and `torch.compile`. Importing these modules imports Dynamo, which takes seconds."""

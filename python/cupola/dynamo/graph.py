@@ -1,0 +1,117 @@
+"""One of Dynamo's graphs, with an engine for each kind of call that reaches it."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from cupola import formula
+from cupola.compiler import compile
+from cupola.divided import solve_sizes
+from cupola.dynamo import aliases
+from cupola.dynamo.arguments import Roles
+from cupola.dynamo.frozen import Frozen, ThawError
+from cupola.errors import InputError, UnsupportedError
+from cupola.executor import Executor
+
+_MOST_VARIANTS = 8
+_MOST_KEYS = 1024
+
+_Call = Callable[[Sequence[Any]], Any]
+
+
+class CompiledGraph:
+    """Export may assume more of the sizes than Dynamo did, so a graph may need several variants."""
+
+    def __init__(self, source: fx.GraphModule, options: Mapping[str, Any], freeze: bool) -> None:
+        self._source = source
+        self._options = options
+        self._results, self._finish = aliases.separate(source.graph)
+        count = len(source.graph.find_nodes(op="placeholder"))
+        self._thawed = set() if freeze else set(range(count))
+        self._lock = threading.RLock()
+        self._roles: Roles | None = None
+        self._variants: list[_Variant] = []
+        self._calls: dict[object, _Call] = {}
+        self._is_given_up = False
+
+    def run(self, *arguments: Any) -> Any:
+        call = self._calls.get(self._key(arguments)) or self._choose(arguments)
+        try:
+            return call(arguments)
+        except ThawError as thaw:
+            with self._lock:
+                self._thawed |= thaw.positions
+                self._roles, self._variants, self._calls = None, [], {}
+        return self.run(*arguments)
+
+    def _key(self, arguments: Sequence[Any]) -> object:
+        roles = self._roles
+        return roles.key(arguments) if roles is not None and roles.varies else None
+
+    def _choose(self, arguments: Sequence[Any]) -> _Call:
+        with self._lock:
+            try:
+                call = self._variant_for(arguments)
+            except (InputError, UnsupportedError) as error:
+                if not self._options["fallback"]:
+                    raise
+                warnings.warn(f"This graph runs in PyTorch, since {error}", stacklevel=2)
+                self._is_given_up = True
+                call = self._run_in_pytorch
+            if len(self._calls) >= _MOST_KEYS:
+                self._calls.clear()
+            self._calls[self._key(arguments)] = call
+            return call
+
+    def _variant_for(self, arguments: Sequence[Any]) -> _Call:
+        for variant in self._variants:
+            if variant.fits(arguments):
+                return variant.run
+        if self._is_given_up:
+            return self._run_in_pytorch
+        if len(self._variants) == _MOST_VARIANTS:
+            raise UnsupportedError(
+                f"it has been compiled for {_MOST_VARIANTS} values of its numbers or sizes: pass "
+                "a number that varies as a tensor"
+            )
+        roles = self._roles = self._roles or Roles(self._source, arguments, self._thawed)
+        model = roles.model(arguments, self._results)
+        shapes = roles.dynamic_shapes()
+        compiled = compile(model, roles.inputs(arguments), dynamic_shapes=shapes, **self._options)
+        self._variants.append(_Variant(roles, compiled._executor, arguments, self._finish))
+        return self._variants[-1].run
+
+    def _run_in_pytorch(self, arguments: Sequence[Any]) -> Any:
+        return self._source.forward(*arguments)
+
+
+class _Variant:
+    """A plan. The buffers that it writes to are the model's own."""
+
+    def __init__(
+        self, roles: Roles, executor: Executor, arguments: Sequence[Any], finish: aliases.Finish
+    ) -> None:
+        self._roles = roles
+        self._interface = executor.interface
+        self._finish = finish
+        self._constants = roles.constants(arguments)
+        positions = {roles.name(index): index for index in roles.weights}
+        self._state = [positions.pop(name) for name in executor.interface.state]
+        self._frozen = Frozen(executor, positions, arguments)
+
+    def fits(self, arguments: Sequence[Any]) -> bool:
+        types = [(x.shape, x.dtype, x.device) for x in self._roles.inputs(arguments)]
+        try:
+            sizes = solve_sizes(self._interface, types[0][2], *types) if types else {}
+        except InputError:
+            return False
+        conditions = (formula.evaluate(each, sizes) for each in self._interface.conditions)
+        return all(conditions) and self._roles.constants(arguments) == self._constants
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        run, pack = self._frozen.engine_for(arguments)
+        state = [arguments[index] for index in self._state]
+        return self._finish(pack(run(*self._roles.inputs(arguments), *state)), arguments)

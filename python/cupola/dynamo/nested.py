@@ -1,0 +1,80 @@
+"""Makes a compiled module one operator in the graph of a larger model."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from cupola import formula, structure
+from cupola.module import EXECUTORS, CompiledModule
+
+
+def call(module: CompiledModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What Dynamo traces in place of the call."""
+    interface = module._executor.interface
+    if interface.output_shapes is None:
+        return _call_between_graphs(module, args, kwargs)
+    inputs = [*interface.signature.bind(args, kwargs), *module._state().values()]
+    op = getattr(torch.ops.cupola, _operator_for(module._handle))
+    outputs = op(module._handle, *[tensor.detach() for tensor in inputs])  # type: ignore[attr-defined]
+    outputs = [outputs] if len(interface.output_dtypes) == 1 else outputs
+    return structure.builder(interface.result)(outputs, interface.sizes_of(inputs))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_between_graphs(
+    module: CompiledModule, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _operator_for(handle: str) -> str:
+    interface = EXECUTORS[handle].interface
+    inputs = range(len(interface.input_dtypes))
+    access = "".join("w" if index in interface.written else "r" for index in inputs)
+    return _define(access + "w" * len(interface.state), len(interface.output_dtypes))
+
+
+@functools.cache
+def _define(access: str, outputs: int) -> str:
+    """An operator that reads or writes each of its tensors, as the letters of `access` say.
+
+    One with a list of results would serve every module, but could not write to its arguments.
+    """
+    name = f"call_{access}_{outputs}"
+    tensors = [f"Tensor{f'(a{i}!)' * (x == 'w')} x{i}" for i, x in enumerate(access)]
+    results = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    torch.library.define(f"cupola::{name}", f"({', '.join(['str handle', *tensors])}) -> {results}")
+    torch.library.impl(f"cupola::{name}", "CompositeExplicitAutograd", _run)
+    torch.library.register_fake(f"cupola::{name}", _run_on_fakes)
+    return name
+
+
+def _run(handle: str, *tensors: torch.Tensor) -> Any:
+    outputs, _ = EXECUTORS[handle].run_checked(*tensors)
+    return _as_returned(outputs)
+
+
+def _run_on_fakes(handle: str, *tensors: torch.Tensor) -> Any:
+    executor = EXECUTORS[handle]
+    interface = executor.interface
+    sizes = interface.sizes_of(tensors)
+
+    def size(of: Any) -> Any:
+        if of is None:
+            return torch.library.get_ctx().new_dynamic_size()
+        return formula.evaluate(of, sizes)
+
+    types = zip(interface.output_shapes or [], interface.output_dtypes, strict=True)
+    return _as_returned(
+        [
+            torch.empty([*map(size, shape)], dtype=getattr(torch, dtype), device=executor.device)
+            for shape, dtype in types
+        ]
+    )
+
+
+def _as_returned(outputs: Sequence[torch.Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

@@ -1,0 +1,63 @@
+"""How tensors lie in memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As an attribute of `torch`."""
+    return str(dtype).removeprefix("torch.")
+
+
+def dense(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """Row-major on `device`, with no pending negation or conjugation. Copied only if need be."""
+    return tensor.detach().resolve_neg().resolve_conj().to(device).contiguous()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = dense(tensor, "cpu").view(-1)
+    return flat.as_strided(flat.shape, [1]).view(torch.uint8)  # A lone element has any stride.
+
+
+def from_bytes(data: object, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    """The inverse of `as_bytes`, from any array on the CPU."""
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    as_bytes(tensor).copy_(torch.from_dlpack(data))
+    return tensor
+
+
+def own_copy(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A row-major copy, which may be written to in or out of inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has neither gaps nor repeats, in whatever order its axes lie."""
+    return tensor.permute(tensor.dim_order()).is_contiguous()
+
+
+def find_overlap(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> tuple[int, int] | None:
+    """The index of a written tensor, and of another whose span of bytes meets its span."""
+    neighbours = defaultdict(list)
+    storages = [x.untyped_storage().data_ptr() if x.layout == torch.strided else 0 for x in tensors]
+    for index, storage in enumerate(storages):
+        neighbours[storage].append(index)
+    for index in written:
+        for other in neighbours[storages[index]]:
+            if other != index and storages[index]:
+                (start, end), (other_start, other_end) = (
+                    _span(tensors[index]),
+                    _span(tensors[other]),
+                )
+                if max(start, other_start) < min(end, other_end):
+                    return index, other
+    return None
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    count = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + count * tensor.element_size()
