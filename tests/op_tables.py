@@ -9,10 +9,13 @@ from torch import randn
 
 def unary(x):
     anywhere = "neg abs sign exp expm1 exp2 sin cos tanh erf sigmoid floor ceil round trunc square"
+    anywhere += " atan sinh cosh asinh erfc"
+    below_one = "tan asin acos atanh"
     on_positives = "sqrt rsqrt log log1p log2 log10 reciprocal"
     rows = {name: getattr(x, name)() for name in anywhere.split()}
     rows |= {name: getattr(x.abs() + 0.25, name)() for name in on_positives.split()}
-    return rows | {"tan": x.clamp(-1, 1).tan()}
+    rows |= {name: getattr(x.clamp(-0.9, 0.9), name)() for name in below_one.split()}
+    return rows | {"acosh": (x.abs() + 1.5).acosh(), "signbit": (x * 0).signbit()}
 
 
 def binary(x, y, row):
@@ -34,6 +37,8 @@ def binary(x, y, row):
         "pow 3": x**3,
         "pow -0.5": x.abs() ** -0.5,
         "pow of number": 2.5**x,
+        "atan2": x.atan2(row),
+        "copysign": x.copysign(y),
         "minimum": torch.minimum(x, row),
         "maximum": torch.maximum(x, y),
         "clamp": x.clamp(-0.3, 0.1),
@@ -84,7 +89,14 @@ def views(x):
         "stack": torch.stack([x, x.flip(0)], -2),
         "pad": torch.constant_pad_nd(x, (1, 2, 0, 1)),
         "pad and crop": torch.constant_pad_nd(x, (-1, 2, 1, -2), 0.1),
-        "slice_scatter": x.slice_scatter(x[..., :2], -1, 1, 5, 3),
+        "reflect": F.pad(x, (1, 2, 2, -1), mode="reflect"),
+        "replicate": F.pad(x, (3, 0, -1, 2, 1, 1), mode="replicate"),
+        "circular": F.pad(x, (2, -1, -1, 3), mode="circular"),
+        "roll": (x.roll((1, -8), (1, 3)), x.roll(7)),
+        "diagonal": (x.diagonal(1, 1, 3), x.diagonal(-2, -1, 0)),
+        "as_strided": x.permute(1, 0, 2, 3).as_strided((3, 4), (7, 2), 5),
+        "unfold": x.unfold(-2, 3, 2),
+        "im2col": F.unfold(x, (2, 3), (2, 1), (1, 0), (1, 2)),
     }
 
 
@@ -99,7 +111,94 @@ def indexing(x, index, grid):
         "apart": x[index, :, grid],
         "nearest": F.interpolate(x[None], scale_factor=(1.5, 2.7)),
         "nearest to size": F.interpolate(x[None], size=(10, 4)),
+        "nearest-exact": F.interpolate(x, size=11, mode="nearest-exact"),
     }
+
+
+def writing(x, index, source):
+    """`index` names no element twice."""
+    mask, along = x > 0.3, index[None, :, None].expand(4, -1, 6)
+
+    def assign(key, value):
+        y = x.clone()
+        y[key] = value
+        return y
+
+    return {
+        "scatter": (x.scatter(1, along, source), x.scatter(1, along[:2], 0.1)),
+        "index_copy": x.index_copy(1, index, source),
+        "index_fill": x.index_fill(-2, index - 5, 2),
+        "index_put": (assign((..., index - 6), x[..., :3]), assign((index % 4, ..., index), 1)),
+        "under a mask": (assign(mask, -1), assign(mask[..., 0], source[0, 0])),
+        "masked_scatter": x.masked_scatter(mask, x.flip(0)),
+        "slice_scatter": x.slice_scatter(x[..., :2], -1, 1, 5, 3),
+        "select_scatter": x.select_scatter(source[:, 0], 1, -2),
+        "diagonal_scatter": x.diagonal_scatter(x[0, :, :4], 1, 0, 2),
+        "max_unpool": F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+    }
+
+
+def accumulating(x, index, source):
+    """`index` repeats itself."""
+    along, offsets = index[:, None].expand(-1, 6), index.new_tensor([0, 3, 3, 7])
+    ways = ("sum", "prod", "mean", "amax", "amin")
+    return {
+        "scatter_add": x.scatter_add(0, along, source),
+        "scatter_reduce": [x.scatter_reduce(0, along, source, how) for how in ways],
+        "without self": [x.scatter_reduce(0, along, source, w, include_self=False) for w in ways],
+        "index_add": x.index_add(0, index, source, alpha=0.5),
+        "index_put": x.index_put((index - 5,), source, accumulate=True),
+        "bags": [F.embedding_bag(index, x, offsets, mode=how) for how in ("sum", "mean", "max")],
+        "bags padded": F.embedding_bag(index.view(3, 3), x, padding_idx=1),
+        "bags weighted": F.embedding_bag(
+            index, x, offsets, mode="sum", per_sample_weights=source[:, 0]
+        ),
+        "fold": F.fold(source.view(1, 6, 9), (6, 7), (2, 3), (2, 1), (1, 0), (2, 2)),
+        "cumsum": source.cumsum(0),
+        "cumprod": source.cumprod(-1),
+    }
+
+
+def ordering(x, row):
+    """Where eager may give either of two equal elements, the position is left out."""
+    ties = (x * 2).round()
+    return {
+        "sort": x.sort(-1).values,
+        "stable": (
+            *ties.sort(dim=1, stable=True),
+            ties.argsort(dim=0, descending=True, stable=True),
+        ),
+        "topk": (x.topk(3).values, x.topk(2, 0, largest=False).values, x.topk(1, 1).values),
+        "kthvalue": x.kthvalue(4, 1).values,
+        "median": (x.median(), x.median(-1).values),
+        "cummax": (*ties.cummax(1), *ties.cummin(-1)),
+        "bucketize": torch.bucketize(ties, row.round().sort().values, right=True),
+        "searchsorted": torch.searchsorted(ties.sort().values, ties[..., :5].contiguous()),
+        "pool positions": F.max_pool2d(ties, 3, 2, 1, ceil_mode=True, return_indices=True),
+        "adaptive positions": F.adaptive_max_pool2d(ties, (4, 3), return_indices=True),
+    }
+
+
+def resampling(x, grid):
+    resize, volume = F.interpolate, x[None]
+    rows = {
+        "linear": resize(x[0], scale_factor=1.7, mode="linear"),
+        "bilinear": resize(x, (9, 5), mode="bilinear"),
+        "corners": resize(x, (1, 11), mode="bilinear", align_corners=True),
+        "same height": resize(x, scale_factor=(1.1, 2), mode="bilinear"),
+        "from a pixel": resize(x[..., :1, :1], (3, 4), mode="bilinear"),
+        "bicubic": resize(x, (9, 11), mode="bicubic"),
+        "trilinear": resize(volume, scale_factor=1.5, mode="trilinear"),
+        "antialiased": [
+            resize(x.float(), (4, 3), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")
+        ],
+        "sample 3-d": F.grid_sample(volume, grid[None], align_corners=True),
+    }
+    for mode, padding in [("bilinear", "zeros"), ("bicubic", "reflection"), ("nearest", "border")]:
+        # Eager finds the nearest pixel in the grid's own dtype.
+        y, points = (x.float(), grid.float()) if mode == "nearest" else (x, grid)
+        rows[f"sample {mode}"] = F.grid_sample(y, points[..., :2], mode, padding, False)
+    return rows
 
 
 def creation(x):
@@ -131,6 +230,7 @@ def reductions(x):
         "var": x.var(-1, correction=1),
         "std": x.std((0, 1), correction=0),
         "var_mean": torch.var_mean(x, 2, correction=1, keepdim=True),
+        "distances": (torch.cdist(x.float(), x[0, :4].float(), 1.5), F.pdist(x[0].float())),
         "norms": [torch.linalg.vector_norm(x, order, -1) for order in (0, 1, 2, 3, math.inf)],
     }
 
@@ -145,6 +245,7 @@ def norms(x, channels, row):
         "layer_norm plain": F.layer_norm(x * 900, (5, 9)),
         "rms_norm": F.rms_norm(x, (9,), row[0], 1e-6),
         "group_norm": F.group_norm(x, 3, weight, bias),
+        "instance_norm": F.instance_norm(x, weight=weight, bias=bias),
         "batch_norm": F.batch_norm(x, mean, variance, weight, bias),
         "batch_norm plain": F.batch_norm(x[..., 0, 0], mean, variance),
         "batch_norm untracked": F.batch_norm(x, None, None, weight, bias, training=True),
@@ -177,6 +278,10 @@ def convolutions(x, weight, bias):
         "unbatched": F.conv2d(x[0], weight, bias),
         "1-d": F.conv1d(x.flatten(2), weight[:, :, 0], bias, 2, 1),
         "3-d": F.conv3d(x[:, None], weight[:, None, :2], bias, padding=(1, 0, 1)),
+        "transposed": F.conv_transpose2d(x, weight[:4], bias[:4], 2, 1, (1, 0)),
+        "transposed grouped": F.conv_transpose2d(x, weight[:4], bias, (3, 1), (4, 1), 0, 2, (2, 3)),
+        "transposed 1-d": F.conv_transpose1d(x[0, :, 0], weight[:4, :, 0, :2], None, 4, 0, 3),
+        "transposed 3-d": F.conv_transpose3d(x[:, None], weight[None, :, :2], bias, (2, 1, 2)),
     }
 
 
@@ -212,6 +317,8 @@ def attention(q, k, v, scores):
         "boolean mask": attend(q, k, v, keep),
         "added mask": attend(q, k, v, scores),
         "grouped": attend(q, k[:, :2], v[:, :2], enable_gqa=True),
+        "odd heads": attend(q[..., :5], k[..., :5], v[..., :3]),
+        "wide heads": attend(*(each.repeat(1, 1, 1, 32) for each in (q, k, v))),
         "no batch": attend(q[0], k[0], v[0]),
     }
 
@@ -227,11 +334,7 @@ def decomposed(x):
         "softplus": F.softplus(x),
         "logsumexp": x.logsumexp(-1),
         "normalize": F.normalize(x, dim=1),
-        "instance_norm": F.instance_norm(x),
         "same padding": F.conv2d(x, x[:, :, :3, :3], padding="same"),
-        "reflect": F.pad(x, (1, 2, 2, 0), mode="reflect"),
-        "bilinear": F.interpolate(x, (9, 11), mode="bilinear"),
-        "roll": x.roll((1, -2), (1, 3)),
         "tril": x.tril(-1),
         "pixel_shuffle": F.pixel_shuffle(x, 2),
     }
@@ -243,6 +346,10 @@ TABLES = {
     activations: lambda: [randn(7, 33) * 2],
     views: lambda: [randn(2, 4, 5, 6)],
     indexing: lambda: [randn(4, 5, 6), torch.tensor([-1, 0, -4]), torch.randint(5, (2, 3))],
+    writing: lambda: [randn(4, 5, 6), torch.tensor([3, 0, 2]), randn(4, 3, 6)],
+    accumulating: lambda: [randn(5, 6), torch.tensor([1, 0, 1, 4, 1, 0, 2, 2, 4]), randn(9, 6)],
+    ordering: lambda: [randn(3, 7, 40), randn(11)],
+    resampling: lambda: [randn(2, 3, 6, 8), randn(2, 5, 7, 3)],
     creation: lambda: [randn(3, 4)],
     reductions: lambda: [randn(5, 6, 70)],
     norms: lambda: [randn(4, 6, 5, 9), randn(4, 6), randn(2, 9)],
@@ -252,4 +359,4 @@ TABLES = {
     attention: lambda: [randn(2, 4, 5, 16), randn(2, 4, 9, 16), randn(2, 4, 9, 16), randn(5, 9)],
     decomposed: lambda: [randn(2, 4, 6, 8)],
 }
-EXACT = (views, indexing, creation)
+EXACT = (views, indexing, writing, ordering, creation)

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from harness import FLOATS, Function, assert_matches, build, check
 from op_tables import EXACT, TABLES
-from torch import randn
+from torch import nn, randn
+
+import cupola
 
 
 def named(names):
@@ -27,7 +29,8 @@ def test_float64(table):
     actual = build(Function(table), inputs)(*inputs)
     expected = table(*inputs)
     for rows in (actual, expected):
-        rows.pop("sum dtype", None)  # It is float32.
+        for name in ("sum dtype", "distances"):  # They are float32.
+            rows.pop(name, None)
     torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
 
 
@@ -46,6 +49,9 @@ def test_integers_and_promotion(device):
             "trunc": (a.div(b, rounding_mode="trunc"), a.fmod(b)),
             "to float": (a / 4, a * 0.5, a >= 1.5, (a * a).sqrt()),
             "power": (a**2, a**5, a**0),
+            "power by tensor": (a ** b.abs(), 3 ** (a * 5).abs(), b.sign() ** a, a**b),
+            "shifts": (a << b.abs(), big >> 33, 1 << b.abs(), pixels << 1),
+            "running": (mask.cumsum(0), pixels.cumsum(0), big.cummax(0).values),
             "bits": (a & b, a | 6, a ^ b, ~a),
             "beyond 32 bits": (big + torch.arange(5, device=a.device) * 1_900_000_001, big // 7),
             "narrow": (pixels - deltas, pixels + 100, deltas.abs(), -deltas, pixels.sum()),
@@ -108,3 +114,94 @@ def test_in_place_op_is_seen_through_a_view(device):
         return row * 2, z
 
     check(model, [randn(3, 4)], device, exact=True)
+
+
+def test_nan_in_orderings(device):
+    def table(x):
+        return {
+            "sort": (*x.sort(stable=True), x.sort(descending=True).values),
+            "topk": (x.topk(1).values, x.topk(1, largest=False).values, x.topk(3).values),
+            "median": x.median(-1).values,
+            "running": (*x.cummax(-1), *x.cummin(-1)),
+            "pool": F.max_pool2d(x[None], 2, return_indices=True),
+        }
+
+    x = randn(4, 10)
+    x[0, [2, 3]], x[1, 8], x[2:, :2] = math.nan, math.nan, -math.inf
+    check(table, [x], device, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["f32", "f16"])
+def test_long_reductions(dtype, device):
+    def table(row, image):
+        pixels = image.permute(0, 3, 1, 2)
+        return {
+            "row": (row.mean(), row.amax(), row.argmin(), (row > 4).any(), row[:70001].mean()),
+            "image": (pixels.mean((2, 3)), F.instance_norm(pixels), F.group_norm(pixels, 2)),
+        }
+
+    check(table, [randn(90_000) + 1, randn(2, 150, 132, 8) + 0.5], device, dtype)
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True),
+    "projected lstm": lambda: nn.LSTM(6, 8, bias=False, proj_size=4),
+    "gru": lambda: nn.GRU(6, 8, 2, bidirectional=True),
+    "rnn": lambda: nn.RNN(6, 8, nonlinearity="relu"),
+    "lstm cell": lambda: nn.LSTMCell(6, 8),
+    "gru cell": lambda: nn.GRUCell(6, 8),
+}
+
+
+class Twice(nn.Module):
+    """The second call starts from the state that the first left."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        if isinstance(self.layer, nn.RNNCellBase):
+            return self.layer(x[1], self.layer(x[0]))
+        return self.layer(x.flip(0), self.layer(x)[1])
+
+
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_layer(kind, device):
+    check(Twice(RECURRENT[kind]()), [randn(3, 2, 6)], device, precision="fp32")
+
+
+@torch.no_grad()
+def test_recurrent_layer_over_a_dynamic_length(device):
+    model = RECURRENT["lstm"]().eval().to(device)
+    sizes = cupola.Input(min_shape=(1, 1, 6), opt_shape=(2, 4, 6), max_shape=(3, 6, 6))
+    compiled = build(model, [sizes], precision="fp32")
+    for shape in [(2, 4, 6), (1, 1, 6), (3, 6, 6)]:
+        assert_matches(compiled, model, [randn(shape, device=device)], precision="fp32")
+
+
+@torch.no_grad()
+def test_dynamic_sizes(device):
+    def table(x, weight):
+        row, index = x[0, 0], (x[0, 0, 0] > 0).long()
+        grid = x.permute(0, 2, 3, 1)[..., :2]
+        return {
+            "transposed": F.conv_transpose2d(x, weight, None, 2, 1, 1),
+            "resize": [F.interpolate(x, (7, 9), mode=mode) for mode in ("nearest", "bicubic")],
+            "doubled": F.interpolate(x, scale_factor=2, mode="bilinear"),
+            "sample": F.grid_sample(x, grid, padding_mode="reflection", align_corners=True),
+            "pad": [F.pad(x, (1, 2, 2, 0), mode) for mode in ("reflect", "replicate", "circular")],
+            "windows": (F.unfold(x, 2), x.unfold(-1, 3, 2)),
+            "pool": (F.adaptive_avg_pool2d(x, 3), F.adaptive_max_pool2d(x, 2, True)),
+            "norms": (F.group_norm(x, 3), F.instance_norm(x)),
+            "moves": (x.roll(-2, -1), row.diagonal(1), x.flip(2).tril()),
+            "order": (*row.sort(), *row.topk(2, 0), row.cumsum(1), row.median(0).values),
+            "scatter": row.index_add(1, index, row),
+            "head size": F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        }
+
+    model, weight = Function(table), randn(3, 2, 3, 3, device=device)
+    sizes = cupola.Input(min_shape=(1, 3, 4, 5), opt_shape=(2, 3, 6, 8), max_shape=(4, 3, 20, 20))
+    compiled = build(model, [sizes, weight], precision="fp32")
+    for shape in [(2, 3, 6, 8), (1, 3, 4, 5), (3, 3, 7, 9), (1, 3, 20, 13)]:
+        assert_matches(compiled, model, [randn(shape, device=device), weight], precision="fp32")

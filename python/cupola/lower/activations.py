@@ -25,6 +25,13 @@ def leaky_relu(out: Result, x: Tensor, slope: float) -> Tensor:
     return (x > 0).where(x, x * slope)
 
 
+@lowers(aten.rrelu.default)
+def rrelu(out: Result, x: Tensor, low: float, high: float, train: bool, _: object) -> Tensor:
+    if train:
+        raise UnsupportedError("random slopes in training mode: call model.eval() first")
+    return leaky_relu(out, x, (low + high) / 2)
+
+
 @lowers(aten.elu.default)
 def elu(out: Result, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return (x > 0).where(x * scale, (x * input_scale).unary("expm1") * (alpha * scale))

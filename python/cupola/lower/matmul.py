@@ -27,6 +27,22 @@ def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha
     return out.cast(result + (bias if beta == 1 else bias * beta))
 
 
+@lowers(aten.addbmm.default)
+def addbmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    depth = a.shape[0] * a.shape[2]
+    a, b = a.transpose(0, 1).reshape([a.shape[1], depth]), b.reshape([depth, b.shape[2]])
+    return addmm(out, bias, a, b, **scales)
+
+
+@lowers(aten.bilinear.default)
+def bilinear(out: Result, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, rows, columns = weight.shape
+    by_b = contract(b, weight.reshape([outputs * rows, columns])).reshape([*out.shape, rows])
+    terms = by_b * a.unsqueeze(-2)
+    result = terms.reduce("add", terms.axes(-1)).reshape(out.shape)
+    return result if bias is None else result + bias
+
+
 def contract(a: Tensor, b: Tensor) -> Tensor:
     """Sums over the last axis of both. A vector counts as a matrix of one row."""
     require_one_dtype(a, b)

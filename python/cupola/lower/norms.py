@@ -64,12 +64,32 @@ def group_norm(
     epsilon: float,
     *_: object,
 ) -> Tensor:
-    # An image has its channels last meanwhile, as the convolutions around it have.
-    channels = x.rank - 1 if x.rank > 3 else 1
+    channels = _channel_axis(x)
     moved = x.move_axis(1, channels)
     grouped = moved.split_axis(channels, groups, x.shape[1] // groups)
     axes = [axis for axis in range(1, grouped.rank) if axis != channels]
     normal = _normalize("layer_norm", grouped, axes, epsilon).reshape(moved.shape)
+    return _channel_affine(normal.move_axis(channels, 1), weight, bias)
+
+
+@lowers(aten.instance_norm.default)
+def instance_norm(
+    out: Result,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    own_statistics: bool,
+    momentum: float,
+    epsilon: float,
+    *_: object,
+) -> Tensor:
+    if mean is not None:
+        return batch_norm(out, x, weight, bias, mean, variance, own_statistics, momentum, epsilon)
+    channels = _channel_axis(x)
+    axes = [axis for axis in range(1, x.rank) if axis != channels]
+    normal = _normalize("layer_norm", x.move_axis(1, channels), axes, epsilon)
     return _channel_affine(normal.move_axis(channels, 1), weight, bias)
 
 
@@ -126,6 +146,12 @@ def native_batch_norm(out: Result, x: Tensor, *args: Any) -> list[Tensor]:
     return results + [(old * (1 - momentum) + new * momentum).to(old.dtype) for old, new in updates]
 
 
+@lowers(aten._batch_norm_with_update_functional.default)
+def batch_norm_with_update(out: Result, *args: Any) -> list[Tensor]:
+    results = native_batch_norm(out, *args[:5], True, *args[5:])
+    return [*results[:3], out.builder.literal(0, torch.uint8, [0]), *results[3:]]
+
+
 @lowers(aten._native_batch_norm_legit_no_training.default)
 def native_batch_norm_in_eval(out: Result, x: Tensor, *args: Any) -> list[Tensor]:
     mean, variance, epsilon = args[2].widen(), args[3].widen(), args[-1]
@@ -144,6 +170,11 @@ def native_batch_norm_without_statistics(out: Result, x: Tensor, *args: Any) -> 
 def _statistics(x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
     """The mean, and the reciprocal of the standard deviation."""
     return [x.mean(axes), (variance_of(x, axes, 0) + epsilon).unary("rsqrt")]
+
+
+def _channel_axis(x: Tensor) -> int:
+    """Where to keep the channels meanwhile: an image's last, as the convolutions around it do."""
+    return x.rank - 1 if x.rank > 3 else 1
 
 
 def _normalize(op: str, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
-from cupola.lower.registry import aten, lowers
+from cupola.lower.registry import aten, lowers, prims
 from cupola.lower.tensor import Operand, Scalar, Tensor
 
 
@@ -64,7 +64,7 @@ _lower_shift("right")
 
 
 @lowers(aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other, aten._to_copy.default)
-@lowers(aten.type_as.default)
+@lowers(aten.type_as.default, prims.convert_element_type.default)
 def cast(out: Result, x: Tensor, *_: object, **__: object) -> Tensor:
     return out.cast(x)
 
@@ -92,6 +92,15 @@ def reciprocal(out: Result, x: Tensor) -> Tensor:
 @lowers(aten.atan2.default)
 def atan2(out: Result, y: Tensor, x: Tensor) -> Tensor:
     return y.binary("atan2", out.cast(y), out.cast(x))
+
+
+@lowers(aten.hypot.default)
+def hypot(out: Result, a: Tensor, b: Tensor) -> Tensor:
+    """Scaled by the larger side, whose square might overflow."""
+    a, b = (out.cast(x).widen().unary("abs") for x in (a, b))
+    ratio = a.eq(b).where(1, a.min(b) / a.max(b))
+    length = a.max(b) * (ratio * ratio + 1).unary("sqrt")
+    return out.cast((a.eq(math.inf) | b.eq(math.inf)).where(math.inf, length))
 
 
 @lowers(aten.copysign.Tensor, aten.copysign.Scalar)
@@ -149,6 +158,11 @@ def div(out: Result, a: Operand, b: Operand, *, rounding_mode: str | None = None
     return quotient.unary("trunc") if rounding_mode and out.dtype.is_floating_point else quotient
 
 
+@lowers(prims.div.default)
+def truncating_div(out: Result, a: Operand, b: Operand) -> Tensor:
+    return div(out, a, b)
+
+
 @lowers(aten.floor_divide.default, aten.floor_divide.Scalar)
 def floor_divide(out: Result, a: Operand, b: Operand) -> Tensor:
     a, b = out.cast(a), out.cast(b)
@@ -202,6 +216,16 @@ def minimum(out: Result, a: Tensor, b: Operand) -> Tensor:
 @lowers(aten.maximum.default, aten.max.other, aten.clamp_min.default, aten.clamp_min.Tensor)
 def maximum(out: Result, a: Tensor, b: Operand) -> Tensor:
     return out.cast(a).max(b)
+
+
+@lowers(aten.fmin.default)
+def fmin(out: Result, a: Tensor, b: Tensor) -> Tensor:
+    return (b.ne(b) | (a <= b)).where(out.cast(a), out.cast(b))
+
+
+@lowers(aten.fmax.default)
+def fmax(out: Result, a: Tensor, b: Tensor) -> Tensor:
+    return (b.ne(b) | (a >= b)).where(out.cast(a), out.cast(b))
 
 
 @lowers(aten.clamp.default, aten.clamp.Tensor)

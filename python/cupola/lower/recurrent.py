@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from cupola._core import Size
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.matmul import contract
@@ -17,11 +18,16 @@ from cupola.lower.tensor import Tensor, concat, stack
 # From the input's share of the gates, the hidden state's share and the states, the next states.
 Cell: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 
+# A dynamic length always takes the steps of the longest. Past this, PyTorch's loop is preferred.
+_MOST_DYNAMIC_STEPS = 128
+
 
 def _lstm(given: Tensor, recalled: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
     admit, forget, update, emit = map(Tensor.__add__, _gates(given, 4), _gates(recalled, 4))
     memory = _sigmoid(forget) * states[1] + _sigmoid(admit) * update.unary("tanh")
-    return [_sigmoid(emit) * memory.unary("tanh"), memory]
+    # As one tensor, they are the work of one kernel.
+    both = stack([_sigmoid(emit) * memory.unary("tanh"), memory], 0)
+    return [both.slice(0, index, 1).squeeze(0) for index in range(2)]
 
 
 def _gru(given: Tensor, recalled: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
@@ -56,8 +62,8 @@ def _layers(
     if dropout and train and layers > 1:
         raise UnsupportedError("dropout in training mode: call model.eval() first")
     x = x.transpose(0, 1) if batch_first else x
-    if not isinstance(x.shape[0], int):
-        raise UnsupportedError("a recurrent layer over a dynamic number of steps")
+    if isinstance(x.shape[0], Size) and x.shape[0].range[1] > _MOST_DYNAMIC_STEPS:
+        raise UnsupportedError(f"a dynamic number of steps that may pass {_MOST_DYNAMIC_STEPS}")
     directions = 1 + bidirectional
     each = len(parameters) // (layers * directions)
     final = []
@@ -76,7 +82,7 @@ def _layer(
 ) -> tuple[Tensor, list[Tensor]]:
     """`weights` have an axis of directions. An LSTM's projection, if it has one, is the last."""
     steps, batch, _ = x.shape
-    assert isinstance(steps, int)
+    most = steps.range[1] if isinstance(steps, Size) else steps
     directions, width, features = weights[0].shape
     from_input = contract(x, weights[0].reshape([directions * width, features]))
     if has_biases:
@@ -85,16 +91,20 @@ def _layer(
     if directions == 2:
         from_input = concat([from_input.slice(1, 0, 1), from_input.slice(1, 1, 1).flip(0)], 1)
 
-    outputs = []
-    for step in range(steps):
+    from_input = from_input.pad(0, 0, most)
+
+    history = []
+    for step in range(most):
         recalled = contract(states[0], weights[1])
         if has_biases:
             recalled = recalled + weights[3].unsqueeze(1)
         states = cell(from_input.slice(0, step, 1).squeeze(0), recalled, states)
         if len(weights) % 2:
             states[0] = contract(states[0], weights[-1])
-        outputs.append(states[0])
-    y = stack(outputs, 0)
+        history.append(states)
+    y, *others = (stack(each, 0).slice(0, 0, steps) for each in zip(*history, strict=True))
+    if isinstance(steps, Size):
+        states = [each.slice(0, steps - 1, 1).squeeze(0) for each in (y, *others)]
     if directions == 2:
         y = concat([y.slice(1, 0, 1), y.slice(1, 1, 1).flip(0)], -1)
     return y.squeeze(1), states

@@ -7,13 +7,13 @@ from typing import TypeAlias
 import torch
 
 from cupola.lower.builder import Result
-from cupola.lower.registry import aten, lowers
+from cupola.lower.registry import aten, lowers, prims
 from cupola.lower.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-@lowers(aten.sum.default, aten.sum.dim_IntList)
+@lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum.default)
 def total(out: Result, x: Tensor, axes: Axes = None, *_: object, **__: object) -> Tensor:
     return _finish(out, _accumulator(out, x).reduce("add", x.axes(axes)))
 

@@ -99,6 +99,8 @@ def _nearest_exact(axis: _Axis) -> Tensor:
 def _blend(weights: Filter, axis: _Axis) -> Tensor:
     if axis.is_kept:
         return axis.x
+    if same(axis.old, 1):
+        return axis.x.repeat_each(axis.index, axis.new)
     dtype = axis.x.dtype
     position, ratio = axis.positions(dtype), axis.ratio(dtype)
     source = position * ratio if axis.align_corners else (position + 0.5) * ratio - 0.5

@@ -12,7 +12,7 @@ from cupola.lower.builder import Result
 from cupola.lower.indexing import advanced_positions, from_start, is_mask
 from cupola.lower.registry import aten, lowers
 from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, product, replaced
-from cupola.lower.views import span
+from cupola.lower.views import span, wrapped
 
 _COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
@@ -107,7 +107,7 @@ def masked_scatter(out: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tens
 
 @lowers(aten.select_scatter.default)
 def select_scatter(out: Result, x: Tensor, source: Tensor, axis: int, index: Extent) -> Tensor:
-    position = from_start(x.builder.literal(index, torch.int64), x.shape[axis])
+    position = x.builder.literal(wrapped(index, x.shape[axis]), torch.int64)
     return index_reduce(out, x, axis, position, source.unsqueeze(axis))
 
 

@@ -9,8 +9,9 @@ from cupola._core import Size
 from cupola.errors import UnsupportedError
 from cupola.formula import Extent, same
 from cupola.lower.builder import Result
-from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Tensor, concat, product, same_shape
+from cupola.lower.registry import aten, lowers, prims
+from cupola.lower.tensor import Tensor, concat
+from cupola.sizes import RangeError
 
 
 @lowers(aten.alias.default, aten.detach.default, aten.clone.default, aten.contiguous.default)
@@ -35,13 +36,19 @@ def reshape(out: Result, x: Tensor, *_: object) -> Tensor:
 def squeeze(out: Result, x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
     for size in (x.shape[axis] for axis in x.axes(axes)):
         if isinstance(size, Size) and not Size.is_less(1, size):
-            raise UnsupportedError("a dynamic axis that may be 1: name the axes to squeeze")
+            raise RangeError("a dynamic axis that may be 1: name the axes to squeeze")
     return x.reshape(out.shape)
 
 
 @lowers(aten.expand.default, aten.expand_as.default, aten.broadcast_to.default)
 def expand(out: Result, x: Tensor, *_: object, **__: object) -> Tensor:
     return x.broadcast(out.shape)
+
+
+@lowers(prims.broadcast_in_dim.default)
+def broadcast_in_dim(out: Result, x: Tensor, _: object, axes: Sequence[int]) -> Tensor:
+    sizes = dict(zip(axes, x.shape, strict=True))
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(out.shape))]).broadcast(out.shape)
 
 
 @lowers(aten.repeat.default)
@@ -84,7 +91,7 @@ def slice_(
 @lowers(aten.select.int)
 def select(out: Result, x: Tensor, axis: int, index: Extent) -> Tensor:
     size = x.shape[axis]
-    index = _from_start(index, size)
+    index = wrapped(index, size)
     if Size.is_less(-1, index) and Size.is_less(index, size):
         return x.slice(axis, index, 1).reshape(out.shape)
     # Some dynamic size may put it out of range, which a gather reports.
@@ -148,41 +155,7 @@ def roll(out: Result, x: Tensor, shifts: Sequence[Extent], axes: Sequence[int]) 
     return x.reshape(out.shape)
 
 
-@lowers(aten.as_strided.default)
-def as_strided(
-    out: Result, x: Tensor, _: object, strides: Sequence[Extent], offset: Extent | None
-) -> Tensor:
-    memory, offset = _memory(out, x), 0 if offset is None else offset
-    if any(same(size, 0) for size in out.shape):
-        return out.full(0)
-    reach = sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))
-    if Size.is_less(memory.shape[0] - 1, offset + reach):
-        raise UnsupportedError("reading memory outside its operand")
-    position = out.builder.literal(offset, torch.int64, out.shape)
-    for axis, stride in enumerate(strides):
-        position = position + out.builder.iota(out.shape, axis) * stride
-    return memory.take(0, position)
-
-
-@lowers(aten.resize.default, aten.resize_as.default)
-def resize(out: Result, x: Tensor, _: object, *, memory_format: object) -> Tensor:
-    if memory_format not in (None, torch.contiguous_format):
-        raise UnsupportedError("a memory format")
-    if same_shape(x.shape, out.shape):
-        return x
-    return _memory(out, x).pad(0, 0, product(out.shape)).reshape(out.shape)
-
-
-def _memory(out: Result, x: Tensor) -> Tensor:
-    """The first operand's elements, in the order in which eager would have stored them."""
-    traced = out.traced
-    order = traced.dim_order()
-    if not traced.permute(order).is_contiguous() or traced.storage_offset() != 0:
-        raise UnsupportedError("an operand that is part of a larger tensor")
-    return x.permute(order).flatten()
-
-
-def _from_start(index: Extent, size: Extent) -> Extent:
+def wrapped(index: Extent, size: Extent) -> Extent:
     if Size.is_less(index, 0):
         return index + size
     if not Size.is_less(-1, index):
@@ -198,7 +171,7 @@ def span(
     def clamp(bound: Extent) -> Extent:
         if isinstance(bound, int) and abs(bound) >= 2**62:  # ATen's spelling of an open end.
             return size if bound > 0 else 0
-        return Size.min(Size.max(_from_start(bound, size), 0), size)
+        return Size.min(Size.max(wrapped(bound, size), 0), size)
 
     if not isinstance(step, int):
         raise UnsupportedError("a dynamic step")
