@@ -85,6 +85,12 @@ def run(names: list[str], options: argparse.Namespace) -> Iterator[tuple[str, Re
             return {"failure": "its process died"}
         return record
 
+    def stop(pipe: Connection) -> str:
+        name, process = workers[pipe]
+        process.kill()
+        process.join()
+        return name
+
     building, built = set(workers), list[Any]()
     while building and (left := end - _SECONDS_TO_TIME * len(built) - time.monotonic()) > 0:
         ready: list[Any] = wait(building, min(left, 60))
@@ -93,16 +99,15 @@ def run(names: list[str], options: argparse.Namespace) -> Iterator[tuple[str, Re
             yield workers[pipe][0], (record := receive(pipe))
             built += [] if "failure" in record else [pipe]
     for pipe in building:
-        name, process = workers[pipe]
-        process.kill()
-        process.join()
-        yield name, {"failure": "not built within the limit"}
+        yield stop(pipe), {"failure": "not built within the limit"}
     for pipe in built:
         for _ in ("engine", "eager"):
             pipe.send(None)
             yield workers[pipe][0], (record := receive(pipe))
             if "failure" in record:
                 break
+    for pipe in built:
+        stop(pipe)
 
 
 def table(results: dict[str, Record]) -> str:

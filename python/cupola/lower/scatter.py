@@ -153,6 +153,9 @@ def _reduce(
     if how is None:
         return x.scatter(positions, updates)
 
+    if x.dtype in (torch.float16, torch.bfloat16) and how not in ("amax", "amin"):
+        return _reduce(x.widen(), positions, updates.widen(), how, include_self).to(x.dtype)
+
     def each(value: Scalar, dtype: torch.dtype) -> Tensor:
         return x.builder.literal(value, dtype, updates.shape)
 
