@@ -7,27 +7,46 @@ JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
 SOURCES := CMakeLists.txt pyproject.toml \
   $(shell find cmake include python src -type f -not -name '*.pyc' -not -name '*.so')
+PROGRAMS := $(wildcard examples/cpp/*.cpp examples/cpp/*.h tests/*/*.cpp)
 NATIVE := $(filter %.cpp %.h %.cuh,$(SOURCES))
+CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
+# The tests of the C++ API use the build's CMake if the machine has none.
+PYTEST := PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" $(VENV)/bin/python -m pytest \
+  -n auto --maxprocesses 12 --dist loadgroup
 
 # Prints a list from pyproject.toml, one requirement a line.
 requirements = $(PYTHON) -c 'import tomllib; \
   toml = tomllib.load(open("pyproject.toml", "rb")); project = toml["project"]; \
   print(*$(1), sep="\n")'
 
-.PHONY: demo test test-gpu sanitize benchmark opinfo zoo lint format clean
+.PHONY: demo test test-gpu sanitize races fuzz benchmark soak opinfo zoo lint format clean
 
 demo: $(VENV)/cupola.done $(VENV)/demo.done  ## ARGS="photo.jpg --weights FILE"
 	$(VENV)/bin/python examples/classify.py $(ARGS)
 
 test: $(VENV)/cupola.done $(VENV)/test.done
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-gpu: $(VENV)/cupola.done $(VENV)/test.done
 	$(VENV)/bin/python -c 'import torch; torch.cuda.init()'
-	$(VENV)/bin/python -m pytest -m gpu -n auto --maxprocesses 12 $(ARGS)
+	$(PYTEST) -m gpu $(ARGS)
 
 sanitize: $(VENV)/cupola.done $(VENV)/test.done
 	PYTHON=$(VENV)/bin/python tests/sanitize.sh $(ARGS)
+
+races: $(VENV)/cupola.done
+	$(CMAKE) --build build/cmake --target races
+	CUPOLA_CPU_BASELINE=1 TSAN_OPTIONS=halt_on_error=1 build/cmake/races tests/engines/format1_cpu.cupola
+
+fuzz: $(VENV)/cupola.done  ## ARGS="-seed=0 -runs=-1 -max_total_time=3600"
+	$(CMAKE) -S tests/fuzz -B build/fuzz -G Ninja -C build/cmake/fuzz_settings.cmake --log-level=ERROR
+	$(CMAKE) --build build/fuzz
+	@rm -rf build/fuzz/corpus && mkdir build/fuzz/corpus && cp tests/engines/*.cupola build/fuzz/corpus
+	cd build/fuzz && ASAN_OPTIONS=malloc_context_size=0 ./loader corpus \
+	  -seed=1 -runs=400 -max_len=1000000 -timeout=30 -verbosity=0 -print_funcs=0 $(ARGS)
+
+soak: $(VENV)/cupola.done $(VENV)/test.done
+	$(VENV)/bin/python -m benchmarks.soak $(ARGS)
 
 benchmark: $(VENV)/cupola.done $(VENV)/test.done
 	$(VENV)/bin/python -m benchmarks $(ARGS)
@@ -39,7 +58,7 @@ zoo: $(VENV)/cupola.done $(VENV)/test.done
 	$(VENV)/bin/python -m benchmarks.zoo $(ARGS)
 
 lint: $(VENV)/cupola.done $(VENV)/test.done $(VENV)/lint.done
-	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE) $(PROGRAMS)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
@@ -48,7 +67,7 @@ lint: $(VENV)/cupola.done $(VENV)/test.done $(VENV)/lint.done
 	@echo $(filter %.cpp,$(NATIVE)) | xargs -n 4 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build
 
 format: $(VENV)/lint.done
-	@$(VENV)/bin/clang-format -i $(NATIVE)
+	@$(VENV)/bin/clang-format -i $(NATIVE) $(PROGRAMS)
 	$(VENV)/bin/ruff format .
 
 clean:

@@ -8,4 +8,4 @@ cd "$(dirname "$0")/.."
 # Our own kernels are all named "kernel". The libraries' would take hours to check.
 exec compute-sanitizer --tool "${TOOL:-memcheck}" --kernel-name kne=kernel --error-exitcode 1 \
   --target-processes all --report-api-errors no \
-  "${PYTHON:-python3}" -m pytest -m gpu -n auto --maxprocesses 12 "$@"
+  "${PYTHON:-python3}" -m pytest -m gpu -n auto --maxprocesses 12 --dist loadgroup "$@"

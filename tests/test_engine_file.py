@@ -1,18 +1,22 @@
-"""The file format, its promise to last, and what happens to damaged files and caches."""
+"""The file format, its promise to last, and what happens to damaged files."""
 
 import json
+import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import xxhash
-from harness import build
+from harness import Function, build
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn, randn
 
 import cupola
+from cupola import _core
 
 ENGINES = Path(__file__).with_name("engines")
 
@@ -40,7 +44,7 @@ def manifest_of(path):
 
 def test_it_is_a_safetensors_file_with_xxh64_checksums(saved):
     with safe_open(saved, "pt") as file:
-        assert (file.metadata()["format"], file.metadata()["version"]) == ("cupola", "1")
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("cupola", "2")
     tensors = load_file(saved)
     checksums = manifest_of(saved)["checksums"]
     assert checksums.keys() == tensors.keys() - {"manifest"}
@@ -50,7 +54,7 @@ def test_it_is_a_safetensors_file_with_xxh64_checksums(saved):
 
 
 def test_it_holds_the_recipe_from_the_state_dict_to_the_folded_weights(saved):
-    recipe, tensors = manifest_of(saved)["recipe"], load_file(saved)
+    recipe, tensors = manifest_of(saved)["engines"][0]["recipe"], load_file(saved)
     assert set(recipe["state_keys"]) == Model().state_dict().keys() - {"norm.num_batches_tracked"}
     stored = {f"weights/{name}" for name in recipe["names"]}
     assert tensors.keys() == stored | {"manifest", "constants/gain"}
@@ -80,7 +84,7 @@ def test_every_flipped_bit_and_every_cut_is_refused(saved, tmp_path):
         (lambda path, _: torch.save({"w": randn(2)}, path), "torch.save"),
         (lambda path, _: save_file({"w": randn(2)}, path), "weights but no engine"),
         (
-            lambda path, ours: path.write_bytes(ours.replace(b'"version":"1"', b'"version":"9"')),
+            lambda path, ours: path.write_bytes(ours.replace(b'"version":"2"', b'"version":"9"')),
             "Upgrade",
         ),
     ],
@@ -103,16 +107,52 @@ def test_engines_of_earlier_releases_still_run(path, device):
     torch.testing.assert_close(result["scores"], sample["scores"], rtol=5e-3, atol=5e-3)
 
 
-def test_a_damaged_or_unusable_cache_only_costs_time(tmp_path, monkeypatch):
-    def engine_bytes():
-        path = tmp_path / "model.cupola"
-        cupola.save(build(nn.Tanh(), [randn(8)], target="sm_80"), path)
-        return {k: v.tolist() for k, v in load_file(path).items() if k.startswith("code/")}
+def test_weights_that_engines_share_are_stored_once(tmp_path):
+    path = tmp_path / "model.cupola"
+    cupola.save(build(nn.Linear(512, 512), [randn(1, 512)]), path)
+    (engine,) = _core.Bundle.load(path, "cpu").engines
+    data = _core.Bundle([engine, engine.copy()], "{}").to_bytes()
+    assert len(data) < 1.05 * 4 * 512 * 513
+    x = randn(1, 512).numpy()
+    first, second = (_core.ArrayRunner(e)(x)[0] for e in _core.Bundle.load(data, None).engines)
+    assert torch.equal(torch.from_dlpack(first), cupola.load(path)(torch.from_numpy(x)))
+    assert torch.equal(torch.from_dlpack(first), torch.from_dlpack(second))
 
-    monkeypatch.setenv("CUPOLA_CACHE_DIR", str(tmp_path / "cache"))
-    code = engine_bytes()
-    (entry,) = (tmp_path / "cache" / "kernels").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-50])
-    assert engine_bytes() == code
-    monkeypatch.setenv("CUPOLA_CACHE_DIR", str(entry))  # A file, where a folder should be.
-    assert engine_bytes() == code
+
+def test_loading_holds_one_copy_of_the_weights(tmp_path):
+    """Set CUPOLA_TEST_WEIGHTS_MIB to 4500 to pass 4 GiB, which needs 16 GiB of memory."""
+    rows = int(os.environ.get("CUPOLA_TEST_WEIGHTS_MIB", 192)) * 256
+    tables = nn.ModuleList(nn.Embedding(rows // 8, 1024) for _ in range(8))
+    model = Function(lambda ids: sum(table(ids) for table in tables))
+    model.tables, path = tables, tmp_path / "large.cupola"
+    ids = torch.tensor([0, rows // 8 - 1])
+    cupola.save(build(model, [ids]), path)
+    weights = rows * 4096
+    assert weights < path.stat().st_size < weights + 2**20
+
+    script = """
+import re, sys, pathlib
+from cupola import _core
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+before = peak()
+_core.Bundle.load(sys.argv[1], "cpu")
+print(1024 * (peak() - before))
+"""
+    growth = int(subprocess.check_output([sys.executable, "-c", script, path]))
+    assert 0.9 * weights < growth < 1.3 * weights
+    torch.testing.assert_close(cupola.load(path)(ids), model(ids))
+
+
+def test_an_engine_outlives_a_file_that_is_overwritten_in_place(saved, tmp_path):
+    path, x = tmp_path / "model.cupola", randn(1, 3, 5, 5)
+    path.write_bytes(saved.read_bytes())
+    loaded = cupola.load(path)
+    expected = loaded(x)
+    cupola.save(loaded, path)  # This replaces the file, and leaves the old one as it was.
+    cupola.save(loaded, path)
+
+    loaded = cupola.load(path)
+    path.write_bytes(b"as cp would")
+    assert torch.equal(loaded(x), expected)
+    with pytest.raises(cupola.EngineFileError, match="overwritten"):
+        cupola.save(loaded, tmp_path / "other.cupola")

@@ -1,11 +1,12 @@
 """Calls: graphs, streams, threads and memory."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import assert_matches, build, check
+from harness import Function, assert_matches, build, check
 from torch import nn, randn
 
 import cupola
@@ -59,6 +60,24 @@ def test_an_index_out_of_range_is_reported_and_then_forgotten(device):
     assert_matches(compiled, model, [good], exact=True)
 
 
+def test_a_call_that_runs_out_of_memory_leaves_the_module_usable(device):
+    model, x = Function(lambda x: x[:, None] + x), randn(8, device=device)
+    compiled = build(model, [x], dynamic_shapes=(({0: torch.export.Dim("n")},),))
+    with pytest.raises(cupola.DeviceError, match="no memory is left") as caught:
+        compiled(torch.zeros(2**20, device=device))
+    assert isinstance(caught.value, torch.OutOfMemoryError if device == "cuda" else RuntimeError)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), cupola.DeviceError)
+    assert_matches(compiled, model, [x])
+
+
+def test_a_build_that_runs_out_of_memory_leaves_the_process_usable(device):
+    x = randn(2**20, device=device)
+    model = Function(lambda y: y[:, None] + (y if device == "cuda" else x[:, None].mul(x).tanh()))
+    with pytest.raises(cupola.DeviceError, match="no (room|memory)"):
+        build(model, [x], optimization_level=1)
+    check(torch.tanh, [x], device)
+
+
 @pytest.mark.gpu
 def test_overlapped_graph_gives_the_bits_of_serial_launches():
     model = network("cuda", 6)
@@ -81,6 +100,68 @@ def test_a_call_inside_the_caller_s_own_graph():
     x.copy_(other)
     graph.replay()
     assert torch.equal(y, compiled(other))
+
+
+@pytest.mark.gpu
+def test_the_caller_s_graph_follows_a_refit_and_outlasts_other_sizes():
+    model, other = network("cuda", 1), network("cuda", 1)
+    x = batch(model)[:7]
+    compiled = build(model, [batch(model)], dynamic_shapes=({0: torch.export.Dim("n", max=96)},))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    for size in range(8, 96):
+        compiled(batch(model)[:size])
+    compiled.refit(other.state_dict())
+    graph.replay()
+    assert torch.equal(y, compiled(x))
+    assert_matches(compiled, other, [x])
+
+
+@pytest.mark.gpu
+def test_a_refit_waits_for_a_call_that_is_still_queued():
+    model = network("cuda", 1)
+    x = batch(model)
+    compiled = build(model, [x])
+    expected, state = compiled(x), network("cpu", 1).half().state_dict()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        compiled(x), compiled(x)
+        torch.cuda._sleep(500_000_000)
+        queued = compiled(x)
+    compiled.refit(state)
+    assert torch.equal(queued, expected)
+    assert not torch.equal(compiled(x), expected)
+
+
+@pytest.mark.gpu
+def test_calls_that_write_follow_each_other_across_streams():
+    model = Function(lambda total, x: total.mul_(2).add_(x).sum())
+    total, *inputs = (torch.full((4,), float(n), device="cuda") for n in range(3))
+    compiled = build(model, [total.clone(), inputs[0]])
+    streams = [torch.cuda.Stream() for _ in inputs]
+    for delay in (0, 0, 200_000_000):
+        total.zero_()
+        torch.cuda.synchronize()
+        for stream, x, cycles in zip(streams, inputs, (delay, 0), strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(cycles)
+                compiled(total, x)
+        torch.cuda.synchronize()
+        assert total.tolist() == [4] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_it_runs_on_its_own_gpu_whichever_is_current():
+    model = network("cuda").to("cuda:1")
+    x = batch(model)
+    compiled = build(model, [x])
+    with torch.cuda.device(0):
+        for _ in range(3):
+            assert_matches(compiled, model, [x])
+        with pytest.raises(cupola.InputError, match="is on cuda:0, but the engine is on cuda:1"):
+            compiled(x.to("cuda:0"))
 
 
 @pytest.mark.gpu

@@ -140,32 +140,19 @@ void bind_engine(nb::module_& module) {
       .def("fold", fold, "weights"_a)
       .def(
           "refit",
-          [](CompiledModel& engine, const NewWeights& new_) { engine.refit(new_.tensors); },
+          [](CompiledModel& engine, const NewWeights& folded) { engine.refit(folded.tensors); },
           "folded"_a, WithoutGil())
       .def(
           "copy",
-          [](const CompiledModel& engine, const NewWeights* new_) {
-            return engine.copy(new_ ? new_->tensors : HostTensors());
+          [](const CompiledModel& engine, const NewWeights* folded) {
+            return engine.copy(folded ? folded->tensors : HostTensors());
           },
-          "folded"_a.none() = nb::none(), WithoutGil())
-      .def(
-          "save",
-          [](Shared engine, const std::filesystem::path& path, const std::string& front) {
-            Bundle{{std::move(engine)}, {front}}.save(path);
-          },
-          "path"_a, "front"_a);
+          "folded"_a.none() = nb::none(), WithoutGil());
   bind_bundle(module);
 
   module.def("compile", compile, "graph"_a, "weights"_a, nb::kw_only(), "state_keys"_a,
              "input_names"_a, "usual"_a, "device"_a.none(), "target"_a.none(), "precision"_a.none(),
              "level"_a, "progress"_a);
-  module.def(
-      "load",
-      [](const std::filesystem::path& path, const Text& device) {
-        const Bundle bundle = load(path, device);
-        return std::pair(bundle.engines.at(0), bundle.front.json);
-      },
-      "path"_a, "device"_a.none());
   module.def("kernels_compiled", kernels_compiled);
 }
 

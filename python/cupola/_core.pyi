@@ -65,8 +65,6 @@ class Engine:
         """Where it is loaded: "cpu", "cuda:0", or None if its target is not in this machine."""
     def describe(self) -> str:
         """JSON: `target`, `memory`, `steps`, and `replanned`, a reason or null."""
-    def save(self, path: os.PathLike[str] | str, front: str) -> None:
-        """`front` is JSON of the caller's own, which the file keeps for it."""
     @property
     def state_keys(self) -> dict[str, tuple[str, list[int]]]:
         """What `fold` reads, each with its dtype as PyTorch names it, and its shape."""
@@ -151,9 +149,6 @@ def compile(
     engine keeps none of them. `precision` is "f16" or "bf16". `progress` is given a stage's name,
     the work done and its total, and may raise.
     """
-
-def load(path: os.PathLike[str] | str, device: str | None) -> tuple[Engine, str]:
-    """The engine and its `front`. With no device it goes to the CPU or cuda:0, as it was built."""
 
 def kernels_compiled() -> int:
     """How many kernels this process has asked NVRTC or the kernel cache for."""

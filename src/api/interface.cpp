@@ -1,39 +1,33 @@
 #include "api/interface.h"
 
+#include <cmath>
+
 #include "base/check.h"
 #include "runtime/engine_file.h"
 
 namespace cupola {
 namespace {
 
-int64_t checked(__int128 value) {
-  require<InputError>(-Range::kUnbounded <= value && value <= Range::kUnbounded,
-                      "a condition on the inputs' sizes overflows");
-  return static_cast<int64_t>(value);
-}
-
-int64_t modulo(int64_t a, int64_t b) { return b == 0 ? a : (a % b + b) % b; }
-
-int64_t power(int64_t base, int64_t exponent) {
-  if (exponent <= 0) return 1;
-  const int64_t root = power(base, exponent / 2);
-  return checked(__int128{checked(__int128{root} * root)} * (exponent % 2 == 0 ? 1 : base));
-}
-
 /// A formula is a number, a symbol's name, or SymPy's name for a function and then its operands.
-int64_t solve(const Json& formula, const Bindings& sizes) {
-  using Int = int64_t;
-  static constexpr auto kDivide = [](Int a, Int b) { return b == 0 ? 0 : (a - modulo(a, b)) / b; };
-  static const std::map<std::string, std::function<Int(Int, Int)>> functions{
-      {"Add", [](Int a, Int b) { return checked(__int128{a} + b); }},
-      {"Mul", [](Int a, Int b) { return checked(__int128{a} * b); }},
-      {"Pow", power},
-      {"FloorDiv", kDivide},
-      {"CleanDiv", kDivide},
+/// python/cupola/formula.py has the same functions. A double holds any size exactly.
+double solve(const Json& formula, const Bindings& sizes) {
+  const auto divide = [](double a, double b) { return std::floor(a / b); };
+  const auto modulo = [](double a, double b) { return a - b * std::floor(a / b); };
+  const auto power = [](double a, double b) { return std::pow(a, b); };
+  static const std::map<std::string, std::function<double(double, double)>> binary{
+      {"Add", std::plus()},
+      {"Mul", std::multiplies()},
+      {"IntTrueDiv", std::divides()},
+      {"FloatTrueDiv", std::divides()},
+      {"FloorDiv", divide},
+      {"CleanDiv", divide},
       {"Mod", modulo},
       {"PythonMod", modulo},
-      {"Min", [](Int a, Int b) { return std::min(a, b); }},
-      {"Max", [](Int a, Int b) { return std::max(a, b); }},
+      {"Pow", power},
+      {"FloatPow", power},
+      {"PowByNatural", power},
+      {"Min", [](double a, double b) { return std::min(a, b); }},
+      {"Max", [](double a, double b) { return std::max(a, b); }},
       {"Equality", std::equal_to()},
       {"Unequality", std::not_equal_to()},
       {"StrictLessThan", std::less()},
@@ -43,11 +37,23 @@ int64_t solve(const Json& formula, const Bindings& sizes) {
       {"And", std::logical_and()},
       {"Or", std::logical_or()},
   };
-  if (formula.is_string()) return sizes.at(formula);
+  static const std::map<std::string, std::function<double(double)>> unary{
+      {"Not", std::logical_not()},
+      {"ToFloat", std::identity()},
+      {"Abs", [](double a) { return std::abs(a); }},
+      {"TruncToInt", [](double a) { return std::trunc(a); }},
+      {"FloorToInt", [](double a) { return std::floor(a); }},
+      {"CeilToInt", [](double a) { return std::ceil(a); }},
+      {"RoundToInt", [](double a) { return std::nearbyint(a); }},
+      {"OpaqueUnaryFn_sqrt", [](double a) { return std::sqrt(a); }},
+      {"OpaqueUnaryFn_log2", [](double a) { return std::log2(a); }},
+  };
+  if (formula.is_string()) return static_cast<double>(sizes.at(formula));
   if (formula.is_boolean()) return formula.get<bool>() ? 1 : 0;
-  if (!formula.is_array()) return checked(formula.get<Int>());
-  const auto& function = functions.at(formula.at(0));
-  Int value = solve(formula.at(1), sizes);
+  if (!formula.is_array()) return formula;
+  double value = solve(formula.at(1), sizes);
+  if (formula.size() == 2) return unary.at(formula[0])(value);
+  const auto& function = binary.at(formula[0]);
   for (size_t i = 2; i < formula.size(); ++i) value = function(value, solve(formula[i], sizes));
   return value;
 }
@@ -61,7 +67,7 @@ Interface::Interface(std::string_view front, const Plan& plan) : input_names_(pl
   Bindings usual;
   for (const auto& [symbol, at] : json.at("sources").items()) {
     const Source source{at.at("input"), at.at("axis"), at.at("scale"),
-                        checked(at.at("offset").get<int64_t>())};
+                        at.at("offset").get<int32_t>()};
     require<Error>(source.scale > 0, "the size {} has no scale", symbol);
     const Expr size = plan.inputs.at(source.input).shape.at(source.axis);
     usual[symbol] = (size.evaluate(plan.usual) - source.offset) / source.scale;

@@ -9,6 +9,7 @@ namespace cupola {
 namespace {
 
 constexpr size_t kMostEntries = 64;
+constexpr int kMostFailedRecordings = 100;
 
 }  // namespace
 
@@ -49,8 +50,7 @@ void Executor::run(const Bindings& sizes, std::span<void* const> arguments) {
     reserve(schedule.memory.bytes());
     entry.launches = launches(schedule, arena_);
   } else if (!entry.recording) [[unlikely]] {
-    for (Launch& launch : entry.launches) launch.patch(arguments);
-    entry.recording = device.record(entry.launches);
+    record(entry, arguments);
   }
   if (entry.recording) {
     entry.recording->replay(arguments, stream_);
@@ -58,6 +58,17 @@ void Executor::run(const Bindings& sizes, std::span<void* const> arguments) {
     launch_each(entry.launches, arguments);
   }
   check_fault("this call");
+}
+
+void Executor::record(Entry& entry, std::span<void* const> arguments) const {
+  for (Launch& launch : entry.launches) launch.patch(arguments);
+  try {
+    entry.recording = executable_->device().record(entry.launches);
+  } catch (const DeviceError&) {
+    // Another thread that waits for the whole GPU just now spoils a recording. The call can do
+    // without one.
+    if (++entry.failed_recordings > kMostFailedRecordings) throw;
+  }
 }
 
 void Executor::wait() {

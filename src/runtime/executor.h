@@ -27,10 +27,12 @@ class Executor {
     std::shared_ptr<const Schedule> schedule;
     std::vector<Launch> launches;  ///< Empty until the first call in the present arena.
     std::unique_ptr<Recording> recording;
+    int failed_recordings = 0;
   };
 
   Entry& entry_for(const Bindings& sizes);
   std::vector<Launch> launches(const Schedule& schedule, const Memory& arena);
+  void record(Entry& entry, std::span<void* const> arguments) const;
   void reserve(int64_t bytes);
   void launch_each(std::vector<Launch>& launches, std::span<void* const> arguments) const;
   void check_fault(std::string_view call);
