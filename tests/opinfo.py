@@ -137,7 +137,8 @@ def _run_together(samples, device):
 
 def _outcome_of(error, model, device):
     try:
-        torch.export.export(model, model.arguments(device)).run_decompositions({})
+        program = torch.export.export(model, model.arguments(device)).run_decompositions({})
+        program.module()(*model.arguments(device))
     except Exception:
         return UNTRACEABLE
     return REFUSED if isinstance(error, cupola.UnsupportedError) else CRASHED

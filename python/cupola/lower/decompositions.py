@@ -18,7 +18,7 @@ _ALSO_DECOMPOSED = [
     *(aten.addcdiv, aten.addcmul, aten.addr, aten.aminmax, aten.angle, aten.dist),
     *(aten.frac, aten.isneginf, aten.isposinf, aten.linalg_cross),
     *(aten.logaddexp, aten.logaddexp2, aten.narrow_copy, aten.norm, aten.renorm, aten.round),
-    *(aten.std_mean, aten.take, aten.trace, aten.vdot, aten.xlogy, aten._euclidean_dist),
+    *(aten.take, aten.trace, aten.vdot, aten.xlogy, aten._euclidean_dist),
     *(aten.native_batch_norm),
     *(aten._batch_norm_no_update, aten.cudnn_batch_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.nll_loss2d_forward),

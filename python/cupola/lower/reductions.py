@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -73,6 +73,11 @@ def var_mean(
     out: Result, x: Tensor, axes: Axes, *, correction: float | None, keepdim: bool
 ) -> list[Tensor]:
     return [_finish(out, variance_of(x, axes, correction)), mean(out, x, axes)]
+
+
+@lowers(aten.std_mean.correction)
+def std_mean(out: Result, x: Tensor, axes: Axes, **options: Any) -> list[Tensor]:
+    return [std(out, x, axes, **options), mean(out, x, axes)]
 
 
 @lowers(aten.var.correction)

@@ -13,7 +13,7 @@ from cupola.errors import UnsupportedError
 from cupola.formula import Extent, same
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Tensor, same_shape
+from cupola.lower.tensor import Tensor
 
 Filter: TypeAlias = Callable[[Tensor], list[Tensor]]
 
@@ -47,31 +47,43 @@ def _cubic_far(x: Tensor, a: float = -0.75) -> Tensor:
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis of a tensor that has its channels last, and the size to give it."""
+    """One axis of a tensor that has its channels last, on its way to the size in `out`."""
 
+    out: Result
     x: Tensor
     index: int
-    new: Extent
     factor: float | None
     align_corners: bool
-    on_cpu: bool
+    keeps_shape: Tensor  # Whether every axis keeps its size.
 
     @property
     def old(self) -> Extent:
         return self.x.shape[self.index]
 
     @property
-    def is_kept(self) -> bool:
-        return same(self.old, self.new) and self.factor in (None, 1)
+    def new(self) -> Extent:
+        return self.out.shape[self.index + 1]
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.out.device.type == "cpu"
+
+    def is_exactly(self, times: int) -> bool:
+        return self.factor in (None, times) and same(self.new, self.old * times)
+
+    def happens_to_be(self, times: int) -> Tensor:
+        """By the sizes alone. Some of eager's kernels then overlook the factor."""
+        return self.x.builder.literal(self.old * times, torch.int64).eq(self.new)
 
     def ratio(self, dtype: torch.dtype) -> Tensor:
         """Old samples to a new one, rounded as eager rounds it."""
         number = self.x.builder.literal
         if self.align_corners:
             return number(self.old - 1, dtype) / number(self.new - 1, dtype).max(1)
-        if self.factor:
-            return number(1 / self.factor, dtype)
-        return number(self.old, dtype) / self.new
+        if not self.factor:
+            return number(self.old, dtype) / self.new
+        ratio = number(1 / self.factor, dtype)
+        return ratio if self.on_cpu else self.keeps_shape.where(1, ratio)
 
     def positions(self, dtype: torch.dtype) -> Tensor:
         """The coordinates of the new samples, shaped to broadcast against the result."""
@@ -83,21 +95,32 @@ class _Axis:
 
 
 def _nearest(axis: _Axis) -> Tensor:
-    # On the CPU, eager goes by the sizes alone where they are equal or doubled.
-    for times in (1, 2) if axis.on_cpu or axis.factor in (None, 1, 2) else ():
-        if same(axis.new, axis.old * times):
+    for times in (1, 2):
+        if axis.is_exactly(times):
             return axis.x.repeat_each(axis.index, times)
-    return axis.read(axis.positions(torch.float32) * axis.ratio(torch.float32))
+    ratio = axis.ratio(torch.float32)
+    if axis.on_cpu and axis.factor:
+        by_size = axis.happens_to_be(1).where(1, axis.happens_to_be(2).where(0.5, ratio))
+        ratio = _takes_channels_last_kernel(axis.out).where(by_size, ratio)
+    return axis.read(axis.positions(torch.float32) * ratio)
+
+
+def _takes_channels_last_kernel(out: Result) -> Tensor:
+    """Eager's rule on the CPU: a small image, or over three channels that are stored last."""
+    _, channels, *sizes = out.shape
+    stride, number = out.traced.stride(1), functools.partial(out.builder.literal, dtype=torch.int64)
+    stored_last = len(sizes) > 1 and isinstance(stride, int) and stride == 1
+    return (number(sum(sizes)) <= 128 * (len(sizes) == 2)) | (number(channels * stored_last) > 3)
 
 
 def _nearest_exact(axis: _Axis) -> Tensor:
-    if axis.is_kept:
+    if axis.is_exactly(1):
         return axis.x
     return axis.read((axis.positions(torch.float32) + 0.5) * axis.ratio(torch.float32))
 
 
 def _blend(weights: Filter, axis: _Axis) -> Tensor:
-    if axis.is_kept:
+    if axis.is_exactly(1):
         return axis.x
     if same(axis.old, 1):
         return axis.x.repeat_each(axis.index, axis.new)
@@ -107,8 +130,7 @@ def _blend(weights: Filter, axis: _Axis) -> Tensor:
     if weights is linear_weights:
         source = source.max(0)
         if axis.on_cpu:  # There eager copies an axis that keeps its size, whatever the factor.
-            kept = axis.x.builder.literal(axis.old, torch.int64).eq(axis.new)
-            source = kept.where(position, source)
+            source = axis.happens_to_be(1).where(position, source)
     below = source.unary("floor")
     taps = weights(source - below)
     first = 1 - len(taps) // 2
@@ -121,7 +143,7 @@ def _antialias(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -> 
     x, old, new = axis.x, axis.old, axis.new
     if not isinstance(old, int) or not isinstance(new, int):
         raise UnsupportedError("antialiasing an axis of dynamic size")
-    if old == new and (axis.is_kept or axis.on_cpu):
+    if old == new and (axis.is_exactly(1) or axis.on_cpu):
         return x
     ratio = axis.ratio(x.dtype)
     widest = old / max(new - 1, 1) if axis.align_corners or not axis.factor else 1 / axis.factor
@@ -148,15 +170,12 @@ def _resize(
         raise UnsupportedError("a dynamic scale factor")
     if blends and not x.dtype.is_floating_point:
         raise UnsupportedError("interpolating integers")
-    on_cpu = out.device.type == "cpu"
-    if same_shape(x.shape, out.shape) and not on_cpu:
-        return x
+    growth = sum((a - b) * (a - b) for a, b in zip(x.shape[2:], out.shape[2:], strict=True))
+    keeps_shape = x.builder.literal(growth, torch.int64).eq(0)
     # Channels go last, where a convolution before or after it wants them.
     x = (x.widen() if blends else x).move_axis(1, -1)
     for index in reversed(range(1, x.rank - 1)):
-        x = resample(
-            _Axis(x, index, out.shape[index + 1], factors[index - 1], align_corners, on_cpu)
-        )
+        x = resample(_Axis(out, x, index, factors[index - 1], align_corners, keeps_shape))
     return out.cast(x.move_axis(-1, 1))
 
 
