@@ -1,5 +1,9 @@
 """Engines that take a range of shapes."""
 
+import ctypes
+import gc
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 import cupola
+from cupola._core import kernels_compiled
 
 
 def ranged(low, usual, high):
@@ -103,3 +108,74 @@ def test_range_that_the_model_does_not_allow():
 def test_shape_that_export_gets_wrong_at_size_one_is_refused(function):
     with pytest.raises(cupola.UnsupportedError, match="may be 1|low end of the range"):
         build(Function(function), [ranged((1, 3), (4, 3), (8, 3))])
+
+
+def test_indexing_ops_with_no_upper_bound(device):
+    def function(x, index):
+        top = x.sort(-1, descending=True).values.cumsum(-1)
+        return top, torch.zeros_like(x).scatter_add(1, index, x), x.gather(1, index).mT.flip(0)
+
+    def inputs(*shape):
+        return torch.randint(99, shape, device=device).float(), torch.randint(
+            shape[1], shape, device=device
+        )
+
+    model, axes = Function(function), {0: Dim("batch", min=1), 1: Dim("length", min=1)}
+    compiled = build(model, inputs(3, 20), dynamic_shapes=((axes, axes),))
+    before = kernels_compiled()
+    for shape in [(1, 1), (70_000, 2), (2, 70_000), (1, 33)]:
+        assert_matches(compiled, model, inputs(*shape), exact=True)
+    assert kernels_compiled() == before
+
+
+@pytest.mark.parametrize(("most", "index"), [(2**20, "i32"), (2**28, "i64"), (None, "i64")])
+def test_positions_are_as_wide_as_the_range_needs(most, index, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPOLA_DUMP", str(tmp_path))
+    shapes = (({0: Dim("rows", min=1, max=most)},),)
+    build(Function(torch.neg), [torch.randn(4, 8)], dynamic_shapes=shapes, target="sm_90")
+    (source,) = tmp_path.glob("*.cu")
+    assert f"using Index = {index};" in source.read_text()
+
+
+@pytest.mark.gpu
+def test_tensors_of_over_two_to_the_31_elements():
+    model = Function(lambda x: (x.flip(0), x.amax(1)))
+    example = torch.zeros(4, 1024, dtype=torch.uint8, device="cuda")
+    compiled = build(model, [example], dynamic_shapes=(({0: Dim("rows", min=1)},),))
+    x = torch.zeros(2**21 + 5, 1024, dtype=torch.uint8, device="cuda")
+    x[-1, 7], x[1, 9] = 3, 4
+    flipped, peaks = compiled(x)
+    assert (flipped[0, 7], flipped[-2, 9], peaks[-1], peaks[1], peaks.sum()) == (3, 4, 3, 4, 7)
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ("arena", "a", "b", "c", "mapped", "d", "e", "allocated", "f", "g")
+    ]
+
+
+def bytes_in_use(device):
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    heap = mallinfo()
+    return heap.allocated + heap.mapped + (torch.cuda.memory_allocated() if device == "cuda" else 0)
+
+
+def test_memory_stops_growing(device):
+    model = nn.TransformerEncoderLayer(8, 1, 8, batch_first=True).eval().to(device)
+    compiled = build(model, [ranged((1, 1, 8), (2, 9, 8), (20, 100, 8))])
+    # Each half ends on small shapes, so that what is kept for recent ones weighs the same.
+    shapes = sorted(itertools.product(range(1, 21), range(1, 101)), key=lambda x: -x[0] * x[1])
+
+    def call_on(shapes):
+        for batch, length in shapes:
+            x = torch.ones(batch, length, 8, device=device)
+            compiled(x), compiled(x)
+        return bytes_in_use(device)
+
+    before = kernels_compiled()
+    after_a_thousand = call_on(shapes[::2])
+    assert call_on(shapes[1::2]) - after_a_thousand < 100_000
+    assert kernels_compiled() == before

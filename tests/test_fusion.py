@@ -82,6 +82,18 @@ def test_recomputation_is_bounded():
     assert regions("\n".join([*lines, "return %v24"])) == ["add add add"] * 8
 
 
+def test_regions_that_differ_in_a_contiguous_slice_are_equal():
+    lines = ["%x: f32[9, 8] = input(index=0)", "%state: f32[1, 8] = input(index=1)"]
+    for step in range(9):
+        lines += [
+            f"%given: f32[1, 8] = slice(%x, starts=[{step}, 0], steps=[1, 1])",
+            "%sum: f32[1, 8] = add(%given, %state)",
+            '%state: f32[1, 8] = scan(%sum, axis=1, combine="add")',
+        ]
+    steps = _core.fuse(parse("\n".join([*lines, "return %state"])))
+    assert len(steps) == 9 and len(set(map(str, steps[1:-1]))) == 1
+
+
 def test_views_leave_only_positions_and_guards():
     text = """
         %x: f32[4, 6] = input(index=0)

@@ -248,13 +248,13 @@ def test_attention_written_by_hand_becomes_one_op():
         %1: f32[2, 5, 8] = input(index=1)
         %2: f32[2, 8, 5] = input(index=2)
         %3: f32[1, 2, 5, 8] = reshape(%0)
-        %4: f32[1, 5, 2, 8] = permute(%3, order=[0, 2, 1, 3])
-        %5: f32[1, 2, 5, 8] = reshape(%1)
-        %6: f32[1, 5, 2, 8] = permute(%5, order=[0, 2, 1, 3])
-        %7: f32[2, 5, 8] = permute(%2, order=[0, 2, 1])
-        %8: f32[1, 2, 5, 8] = reshape(%7)
-        %9: f32[1, 5, 2, 8] = permute(%8, order=[0, 2, 1, 3])
-        %10: f32[1, 5, 2, 8] = attention(%4, %6, %9, causal=0, scale=0.25, tf32=0)
+        %4: f32[1, 2, 5, 8] = reshape(%1)
+        %5: f32[2, 5, 8] = permute(%2, order=[0, 2, 1])
+        %6: f32[1, 2, 5, 8] = reshape(%5)
+        %7: f32[1, 5, 2, 8] = permute(%3, order=[0, 2, 1, 3])
+        %8: f32[1, 5, 2, 8] = permute(%4, order=[0, 2, 1, 3])
+        %9: f32[1, 5, 2, 8] = permute(%6, order=[0, 2, 1, 3])
+        %10: f32[1, 5, 2, 8] = attention(%7, %8, %9, causal=0, scale=0.25, tf32=0)
         %11: f32[1, 2, 5, 8] = permute(%10, order=[0, 2, 1, 3])
         %12: f32[2, 5, 8] = reshape(%11)
         return %12
@@ -287,7 +287,7 @@ def test_a_mask_that_keeps_everything_goes_and_leaves_its_condition():
     """
     mask = torch.ones(1, 1, 3, 3, dtype=torch.bool)
     rewrites("drop_idle_masks", MASKED, after, weights={"mask": mask})
-    leaves_alone("drop_idle_masks", MASKED, weights={"mask": mask.tril()})
+    leaves_alone("drop_idle_masks", MASKED, weights={"mask": mask.triu()})
 
 
 def test_precision_narrows_a_product_and_its_activation_but_not_an_exponential():

@@ -108,7 +108,9 @@ Expr intern(ExprNode node) {
       std::ranges::copy(operand.variables(), std::back_inserter(kept.variables));
     }
     std::ranges::sort(kept.variables, Expr::Order());
-    kept.variables.erase(std::ranges::unique(kept.variables).begin(), kept.variables.end());
+    // NOLINTNEXTLINE(modernize-use-ranges): Clang 14, which fuzzes this, has no subranges.
+    kept.variables.erase(std::unique(kept.variables.begin(), kept.variables.end()),
+                         kept.variables.end());
   }
   return Expr(kept);
 }

@@ -80,8 +80,15 @@ void from_json(const Json& json, Expr& a) {
   } else if (kind == Kind::index) {
     a = Expr::index(json.at(1), json.at(2).get<Expr>());
   } else {
+    constexpr size_t kMostTerms = 1024;  // A product of sums expands exponentially.
+    require(json.size() <= kMostTerms, "a size has more than {} terms", kMostTerms);
     a = json.at(1).get<Expr>();
-    for (size_t i = 2; i < json.size(); ++i) a = combine(kind, a, json[i].get<Expr>());
+    for (size_t i = 2; i < json.size(); ++i) {
+      const Expr b = json[i].get<Expr>();
+      require(kind != Kind::product || a.terms().size() * b.terms().size() <= kMostTerms,
+              "a size has more than {} terms", kMostTerms);
+      a = combine(kind, a, b);
+    }
   }
 }
 

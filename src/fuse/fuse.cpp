@@ -48,13 +48,15 @@ Partition::Partition(const Graph& graph) : graph_(decompose(graph)) {
 void Partition::store(int output) {
   Value source = look_through_reshapes(graph_, graph_.outputs[output]);
   const Node& node = graph_[source];
-  const bool is_there = overwrites_.contains(output) && source == graph_.inputs[overwrites_[output]];
+  const bool is_there =
+      overwrites_.contains(output) && source == graph_.inputs[overwrites_[output]];
   if (is_there || node.type.elements() == 0) return;
   // An output that is an input, a weight, a view or another output still needs memory of its own.
   if (node.operands.empty() || is_repeated(graph_, node) || outputs_.contains(source)) {
     Builder builder(graph_);
     builder.origin = node.origin;
     source = builder.add(Op::copy, {source});
+    graph_.outputs[output] = builder.reshape(source, builder.shape(graph_.outputs[output]));
   }
   outputs_[source] = output;
 }
@@ -68,7 +70,9 @@ Site Partition::site(int first, int count) const {
     }
   }
   auto [subgraph, leaves] = extract(graph_, site.outputs, [&](Value value) {
-    return !is_repeated(graph_, graph_[value]) && region_of_[value] < first;
+    const Value whole = graph_[value].op == Op::slice ? look_through_views(graph_, value) : value;
+    return !is_repeated(graph_, graph_[whole]) && region_of_[whole] < first &&
+           (whole == value || (graph_[whole].op != Op::weight && offset(value)));
   });
   site.region.graph = std::move(subgraph);
   site.inputs = std::move(leaves);
@@ -84,8 +88,19 @@ bool Partition::is_in_place(const Site& site) const {
 }
 
 Value Partition::home(Value value) const {
+  value = look_through_views(graph_, value);
   const auto found = homes_.find(value);
   return found == homes_.end() ? value : found->second;
+}
+
+std::optional<Expr> Partition::offset(Value value) const {
+  const Value whole = look_through_views(graph_, value);
+  if (whole == value) return 0;
+  const Type& type = graph_[value].type;
+  const auto view = strided_view(graph_, value, [&](Value v) { return v == whole; });
+  if (!view || !is_dense(view->strides, type.shape)) return std::nullopt;
+  const Expr bytes = view->offset * size_of(type.dtype);
+  return is_multiple(bytes, Site::kSliceAlignment) ? std::optional(bytes) : std::nullopt;
 }
 
 std::optional<int> Partition::output_of(Value value) const {

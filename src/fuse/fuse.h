@@ -6,8 +6,11 @@
 
 namespace cupola {
 
-/// A region, and the values of the whole graph that its inputs and outputs are.
+/// A region, and the values of the whole graph that its inputs and outputs are. An input may be a
+/// contiguous slice, so that the steps of an unrolled loop are equal regions.
 struct Site {
+  static constexpr int64_t kSliceAlignment = 16;  ///< In bytes.
+
   Region region;
   Values inputs, outputs;
 };
@@ -27,6 +30,8 @@ class Partition {
   [[nodiscard]] bool is_in_place(const Site& site) const;
   /// The value that stands for the memory that `value` is in: most often itself.
   [[nodiscard]] Value home(Value value) const;
+  /// How many bytes into its home `value` starts, if it lies there in one aligned piece.
+  [[nodiscard]] std::optional<Expr> offset(Value value) const;
   /// By output: the input whose memory it is.
   [[nodiscard]] const std::map<int, int>& overwrites() const { return overwrites_; }
   /// Which output of the graph `value` is stored in, if any.

@@ -76,12 +76,14 @@ bool InPlace::can_write_over(Value old, Value value) const {
   });
   std::vector<bool> reads_old;
   for (const Node& node : part.nodes) {
-    const bool passes_on = std::ranges::any_of(node.operands, [&](Value v) { return reads_old[v]; });
+    const bool passes_on =
+        std::ranges::any_of(node.operands, [&](Value v) { return reads_old[v]; });
     if (node.op == Op::reduce || category(node.op) == Category::anchor ||
         (passes_on && category(node.op) != Category::scalar && node.op != Op::reshape)) {
       return false;
     }
-    reads_old.push_back(passes_on || (node.op == Op::input && leaves[node.integer("index")] == old));
+    reads_old.push_back(passes_on ||
+                        (node.op == Op::input && leaves[node.integer("index")] == old));
   }
   return true;
 }

@@ -1,8 +1,7 @@
 #include <cmath>
 
 #include "ir/analysis.h"
-#include "ir/rewrite.h"
-#include "passes/passes.h"
+#include "passes/scores.h"
 #include "passes/views.h"
 
 namespace cupola {
@@ -25,80 +24,105 @@ Batching batching_of(const Graph& graph, const Node& matmul) {
           element_count(shape.first(shape.size() - 1).subspan(batch_axes))};
 }
 
-struct Scores {
-  Value matmul;
-  double scale;
-};
+/// Queries or keys without the scalings, which go into `scale`, and the casts from `dtype` that
+/// the model put under their views.
+Value bare(Builder& b, Value x, DType dtype, double& scale) {
+  const Node& node = b[x];
+  if (category(node.op) == Category::view) {
+    const Value under = bare(b, node.operands[0], dtype, scale);
+    return under == node.operands[0] ? x : b.clone(node, {under});
+  }
+  if ((node.op == Op::mul || node.op == Op::div) && b[node.operands[1]].op == Op::literal) {
+    const double number = b[node.operands[1]].real("value");
+    scale *= node.op == Op::mul ? number : 1 / number;
+    return bare(b, node.operands[0], dtype, scale);
+  }
+  const bool widens =
+      node.op == Op::cast && node.type.dtype != dtype && b.dtype(node.operands[0]) == dtype;
+  return widens ? bare(b, node.operands[0], dtype, scale) : x;
+}
 
-/// Follows `probabilities` back through one softmax over keys, and the scalings before it, to a
-/// matmul. Nothing else may read anything on the way.
-std::optional<Scores> find_scores(const Graph& graph, const std::vector<Values>& users,
-                                  Value probabilities) {
-  const Type& type = graph[probabilities].type;
-  bool has_softmax = false;
-  double scale = 1;
-  for (Value value = probabilities; users[value].size() == 1; value = graph[value].operands[0]) {
-    const Node& node = graph[value];
-    if (node.type.rank() == 0 || node.type.shape.back() != type.shape.back() ||
-        (node.type.dtype != type.dtype && node.type.dtype != compute_type(type.dtype))) {
-      break;
-    }
-    if (node.op == Op::matmul && has_softmax && node.type.dtype == type.dtype) {
-      return scale > 0 && std::isfinite(scale) ? std::optional(Scores{value, scale}) : std::nullopt;
-    }
-    const bool is_scaling = has_softmax && (node.op == Op::mul || node.op == Op::div) &&
-                            graph[node.operands[1]].op == Op::literal;
-    if (is_scaling) {
-      const double factor = graph[node.operands[1]].real("value");
-      scale = node.op == Op::mul ? scale * factor : scale / factor;
-    } else if (node.op == Op::softmax && !has_softmax &&
-               node.ints("axes") == Ints{node.type.rank() - 1}) {
-      has_softmax = true;
-    } else if (node.op != Op::reshape && node.op != Op::cast) {
+/// The batches as two axes. The last is the heads if the model has them, even if it flattened
+/// them for a bmm, and then our permutes cancel its own.
+Shape batch_and_heads(const Graph& graph, const Node& scoring) {
+  const Shape& query = graph[scoring.operands[0]].type.shape;
+  const Shape& source = graph[look_through_reshapes(graph, scoring.operands[0])].type.shape;
+  std::span<const Expr> shape = graph[scoring.operands[1]].type.shape;
+  if (shape.size() == 2) return {1, 1};
+  if (source.size() > query.size() && std::equal(query.end() - 2, query.end(), source.end() - 2)) {
+    shape = source;
+  }
+  return {element_count(shape.first(shape.size() - 3)), shape[shape.size() - 3]};
+}
+
+/// Builds `attention` on one of each run of key and value heads that only repeat each other.
+Value with_shared_heads(Builder& b, Node attention) {
+  const Expr heads = b.shape(attention.operands[1])[2];
+  for (int64_t run = heads.is_constant() ? heads.value() : 1; run > 1; --run) {
+    if (!is_multiple(heads, run)) continue;
+    const auto one_of_each = [&](Value x) -> std::optional<Value> {
+      const Shape& shape = b.shape(x);
+      const Value runs = b.reshape(x, {shape[0], shape[1], heads / run, run, shape[3]});
+      if (b.shape(without_repeats(b, runs))[3] != 1) return std::nullopt;
+      return b.reshape(b.slice(runs, 3, 0, 1), {shape[0], shape[1], heads / run, shape[3]});
+    };
+    const std::optional<Value> key = one_of_each(attention.operands[1]);
+    if (const auto value = key ? one_of_each(attention.operands[2]) : std::nullopt; key && value) {
+      attention.operands[1] = *key;
+      attention.operands[2] = *value;
       break;
     }
   }
-  return std::nullopt;
+  return b.clone(attention, attention.operands);
 }
 
 }  // namespace
 
-Graph recognize_attention(const Graph& graph, const PassContext& /*context*/) {
+Graph recognize_attention(const Graph& graph, const PassContext& context) {
   const std::vector<Values> users = users_of(graph);
+  Masks masks(graph, context);
 
   return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
-    if (node.op != Op::matmul || !is_float(node.type.dtype)) return std::nullopt;
+    const DType dtype = node.type.dtype;
+    if (node.op == Op::attention) return with_shared_heads(b, node);
+    if (node.op != Op::matmul || !is_float(dtype)) return std::nullopt;
     const Node& mixing = graph[b.current()];
     const std::optional<Scores> scores = find_scores(graph, users, mixing.operands[0]);
     if (!scores) return std::nullopt;
-    const Node& scoring = graph[scores->matmul];
-    const Value query = b.mapped(scoring.operands[0]), key = b.mapped(scoring.operands[1]);
-    const auto [batches, rows] = batching_of(graph, scoring);
+
+    const Node& product = graph[scores->matmul];
+    double scale = 1;
+    const Value query = bare(b, b.mapped(product.operands[0]), dtype, scale);
+    const Value key = bare(b, b.mapped(product.operands[1]), dtype, scale);
+    const Batching batching = batching_of(graph, product);
     const auto is_head = [](Expr size) {
       return size.is_constant() && size.value() <= kLargestHead;
     };
-    if (batching_of(graph, mixing) != Batching{batches, rows} || !is_head(b.shape(key).back()) ||
-        !is_head(node.type.shape.back())) {
+    if (batching_of(graph, mixing) != batching || !is_head(b.shape(key).back()) ||
+        !is_head(node.type.shape.back()) || b.dtype(query) != dtype || b.dtype(key) != dtype) {
       return std::nullopt;
     }
 
-    // The last batch axis usually is the heads, and then the permutes cancel the model's own.
-    const Shape& key_shape = b.shape(key);
-    const Expr heads = key_shape.size() > 2 ? key_shape[key_shape.size() - 3] : 1;
-    const Expr outer =
-        element_count(std::span(key_shape).first(std::max<size_t>(key_shape.size(), 3) - 3));
-    const Ints swap_heads{0, 2, 1, 3};
+    const Shape batch = batch_and_heads(graph, product);
     const auto by_head = [&](Value x, Expr length) {
-      return simplest_permute(b, simplest_reshape(b, x, {outer, heads, length, b.shape(x).back()}),
-                              swap_heads);
+      return simplest_reshape(b, x, {batch[0], batch[1], length, b.shape(x).back()});
     };
-    const Expr keys = scoring.type.shape.back();
-    const Value result = b.add(
-        Op::attention,
-        {by_head(query, rows), by_head(key, keys), by_head(b.transpose(node.operands[1]), keys)},
-        {{"causal", int64_t{0}},
-         {"scale", scores->scale},
-         {"tf32", std::min(node.integer("tf32"), scoring.integer("tf32"))}});
+    const std::optional<Scoring> scoring =
+        fold_edits(b, graph, *scores, masks, {by_head(query, batching.rows), scale});
+    if (!scoring || !(scoring->scale > 0) || std::isinf(scoring->scale)) return std::nullopt;
+
+    const Ints swap_heads{0, 2, 1, 3};
+    const Expr keys = product.type.shape.back();
+    Values operands{scoring->query, by_head(key, keys),
+                    by_head(b.transpose(node.operands[1]), keys)};
+    for (Value& operand : operands) operand = simplest_permute(b, operand, swap_heads);
+    if (scoring->mask) operands.push_back(*scoring->mask);
+    const Value result =
+        with_shared_heads(b, {Op::attention,
+                              operands,
+                              {{"causal", int64_t{scoring->is_causal}},
+                               {"scale", scoring->scale},
+                               {"tf32", std::min(node.integer("tf32"), product.integer("tf32"))}}});
     return simplest_reshape(b, b.permute(result, swap_heads), node.type.shape);
   });
 }

@@ -2,6 +2,7 @@
 
 #include "fuse/program.h"
 #include "ir/rewrite.h"
+#include "passes/nested_scatters.h"
 #include "passes/passes.h"
 #include "passes/views.h"
 
@@ -102,6 +103,7 @@ Graph simplify(const Graph& graph, const PassContext& /*context*/) {
     if (const auto result = without_empty_operands(b, node)) return result;
     if (category(node.op) == Category::view) return simplest_view(b, node);
     if (node.op == Op::concat && node.operands.size() == 1) return node.operands[0];
+    if (node.op == Op::scatter) return merge_nested_scatters(b, node);
     if (node.op == Op::matmul) return share_matrix(b, node);
     if (category(node.op) != Category::scalar) return std::nullopt;
     const std::optional<Value> result = simplify_scalar(b, node);

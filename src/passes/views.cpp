@@ -72,6 +72,21 @@ Value simplest_view(Builder& b, const Node& node) {
   return source ? simplest_reshape(b, *source, type.shape) : view;
 }
 
+Value without_repeats(Builder& b, Value value) {
+  const Node& node = b[value];
+  if (node.op == Op::literal) {
+    return b.add(Op::literal, {}, node.attributes, {node.type.dtype, Shape(node.type.rank(), 1)});
+  }
+  if (node.op == Op::broadcast) return without_repeats(b, node.operands[0]);
+  const Value source = look_through_views(b.graph(), value);
+  const auto view = strided_view(b.graph(), value, [&](Value v) { return v == source; });
+  for (int axis = 0; view && axis < node.type.rank(); ++axis) {
+    const bool is_never_empty = node.type.shape[axis].range().min > 0;
+    if (view->strides[axis] == 0 && is_never_empty) value = b.slice(value, axis, 0, 1);
+  }
+  return value;
+}
+
 bool varies_by_channel_only(const Graph& graph, Value value) {
   return channel_view(graph, value).has_value();
 }

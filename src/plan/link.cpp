@@ -7,6 +7,8 @@ namespace {
 
 using Space = Operand::Space;
 
+static_assert(Site::kSliceAlignment % kAlignment == 0);
+
 bool copies_onto_itself(const Step& step) {
   return step.note.ops == std::vector<std::string>{"copy"} && step.operands.size() == 2 &&
          step.operands[0] == step.operands[1];
@@ -33,11 +35,15 @@ void Linker::add(const Site& site, const Fragment& fragment, std::string_view ta
   for (Expr bytes : part.buffers) scratch.push_back(add_buffer(bytes));
   const auto relocate = [&](const Operand& operand) {
     switch (operand.space) {
-      case Space::input: return place_of(site.inputs[operand.index]);
+      case Space::input: {
+        Operand place = place_of(site.inputs[operand.index]);
+        place.offset = partition_.offset(site.inputs[operand.index]).value_or(0);
+        return place;
+      }
       case Space::output: return place_of(site.outputs[operand.index]);
       case Space::buffer: return scratch[operand.index];
       case Space::weight: return add_weight(fragment.plan.weights[operand.index], site);
-      default: return operand;
+      default: return Operand{operand.space};
     }
   };
 
@@ -47,7 +53,7 @@ void Linker::add(const Site& site, const Fragment& fragment, std::string_view ta
   for (Step& step : steps) {
     for (Operand& operand : step.operands) {
       const Operand place = relocate(operand);
-      operand = {place.space, place.index, operand.offset};
+      operand = {place.space, place.index, place.offset + operand.offset};
     }
     if (!copies_onto_itself(step)) whole.steps.push_back(std::move(step));
   }

@@ -46,7 +46,10 @@ Trial::Trial(Device& device, const Plan& signature, const std::vector<double>& s
                               scales[inputs_.size()], generator));
     inputs_.push_back(tensor);
   }
-  for (const Type& type : signature.outputs) outputs_.push_back(allocate(type));
+  for (const Type& type : signature.outputs) {
+    const bool is_an_input = signature.overwrites.contains(static_cast<int>(outputs_.size()));
+    outputs_.push_back(allocate(is_an_input ? Type{type.dtype, {0}} : type));
+  }
 }
 
 std::string_view Trial::input(size_t index) const {

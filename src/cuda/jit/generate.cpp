@@ -30,9 +30,8 @@ class Generator {
         known_(program_.code.size()) {}
 
   Kernel run() && {
-    Kernel kernel{.sizes = printer_.symbols(),
-                  .grid = {ceil_div(extent(program_.row), slots()), 1, 1},
-                  .threads = mapping_.threads};
+    Kernel kernel{
+        .sizes = printer_.symbols(), .grid = {blocks(), 1, 1}, .threads = mapping_.threads};
     std::vector<std::string> parameters;
     for (int i = 0; i < std::ssize(program_.inputs); ++i) {
       parameters.push_back(fmt::format("const {}* in{}", program_.inputs[i], i));
@@ -65,6 +64,30 @@ class Generator {
   /// The rows that a block takes.
   [[nodiscard]] int slots() const { return mapping_.threads / mapping_.team; }
 
+  /// The runs of rows as three axes, of which the middle one is the tiled axis.
+  [[nodiscard]] Shape tiled_shape() const {
+    Shape shape = around_axis(program_.row_shape, mapping_.tiled_axis);
+    shape[2] = shape[2] / mapping_.width;
+    return shape;
+  }
+
+  [[nodiscard]] Expr blocks() const {
+    if (mapping_.across == 0) return ceil_div(extent(program_.row), slots());
+    const Shape shape = tiled_shape();
+    return shape[0] * ceil_div(shape[1], slots() / mapping_.across) *
+           ceil_div(shape[2], mapping_.across);
+  }
+
+  /// Which row a thread takes, or a number past the last.
+  [[nodiscard]] std::string slot() const {
+    if (mapping_.across == 0)
+      return fmt::format("Index(blockIdx.x) * {} + Threads::slot()", slots());
+    const Shape shape = tiled_shape();
+    return fmt::format("slot_in_tile<Index, {}, {}>({}, {}, rows)", slots() / mapping_.across,
+                       mapping_.across, printer_.inline_index(shape[1]),
+                       printer_.inline_index(shape[2]));
+  }
+
   /// Whether something is computed within sweeps, and not once for the row.
   [[nodiscard]] bool is_swept(int instruction) const {
     return by_column_(instruction) ||
@@ -79,7 +102,7 @@ class Generator {
     for (size_t i = 0; i < printer_.symbols().size(); ++i)
       out_.line("const Index size{0} = given{0};", i);
     out_.line("const Index rows = {};", printer_.inline_index(extent(program_.row)));
-    out_.line("const Index slot = Index(blockIdx.x) * {} + Threads::slot();", slots());
+    out_.line("const Index slot = {};", slot());
     // Spare threads repeat the last row and store nothing, so that all reach every barrier.
     out_.line("const Index row = slot < rows ? slot : rows - 1;");
     load_weights();

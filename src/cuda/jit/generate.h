@@ -17,10 +17,14 @@ struct Mapping {
   int width = 1;    ///< Lanes a thread.
   int team = 1;     ///< Threads that share a row's columns.
   int threads = 0;  ///< In a block. These three are powers of two.
+  /// For a transposition: a block takes a tile, with this many threads across the last axes and
+  /// the rest down `tiled_axis`, which its loads are contiguous along. 0 for no tile.
+  int across = 0;
+  int tiled_axis = 0;
 
   bool operator==(const Mapping&) const = default;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mapping, along_columns, width, team, threads)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mapping, along_columns, width, team, threads, across, tiled_axis)
 
 /// The mappings worth trying, the likeliest first.
 std::vector<Mapping> mappings(const Program& program, const Target& target, const Bindings& usual);

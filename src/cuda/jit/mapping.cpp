@@ -8,19 +8,21 @@ namespace {
 
 using Kind = Instruction::Kind;
 
+/// How far a load moves when `index` goes from 0 to `to`.
+int64_t distance(const Instruction& load, Expr index, int64_t to, Bindings at) {
+  for (Expr variable : load.position.variables()) at.try_emplace(variable.name(), 0);
+  const int64_t origin = load.position.evaluate(at);
+  at[index.name()] = to;
+  return std::abs(load.position.evaluate(at) - origin);
+}
+
 /// Whether more of the sweeps' loads are contiguous along columns than along rows.
 bool favours_columns(const Program& program, const Bindings& usual) {
   const Dependence by_column(program, program.column);
   int votes = 0;
   for (const Instruction& load : program.code) {
     if (load.kind != Kind::load || !by_column(load.position)) continue;
-    const auto step_along = [&](Expr index) {
-      Bindings at = usual;
-      for (Expr variable : load.position.variables()) at.try_emplace(variable.name(), 0);
-      const int64_t origin = load.position.evaluate(at);
-      at[index.name()] = 1;
-      return std::abs(load.position.evaluate(at) - origin);
-    };
+    const auto step_along = [&](Expr index) { return distance(load, index, 1, usual); };
     votes += (step_along(program.column) == 1 ? 1 : 0) - (step_along(program.row) == 1 ? 1 : 0);
   }
   return votes > 0;
@@ -42,6 +44,39 @@ int power_of_two_over(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
 }
 
+/// The axis of the rows that some load is contiguous along, while it strides along the last.
+std::optional<int> transposed_axis(const Program& program, const Bindings& usual) {
+  constexpr int64_t kShortest = 8;  // With less, neighbouring threads share sectors as it is.
+  const Ints sizes = evaluate(program.row_shape, usual);
+  const Ints strides = evaluate(dense_strides(program.row_shape), usual);
+  for (const Instruction& load : program.code) {
+    if (load.kind != Kind::load || distance(load, program.row, 1, usual) < kShortest) continue;
+    for (int axis = 0; axis < std::ssize(sizes); ++axis) {
+      if (sizes[axis] >= kShortest && strides[axis] >= kShortest &&
+          distance(load, program.row, strides[axis], usual) == 1) {
+        return axis;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// A warp's loads down a tile and its stores across it both fill their sectors, so a transposition
+/// needs no shared memory.
+std::vector<Mapping> tiles(const Program& program, int axis, const Bindings& usual) {
+  constexpr int kThreads = 256, kSectorBytes = 32;
+  const Shape shape = around_axis(program.row_shape, axis);
+  const int width = widest_run(program, {shape[2]});
+  const auto run_bytes = static_cast<int>(width * size_of(program.outputs[0]));
+  const int least = std::max(kThreads / power_of_two_over(shape[1].evaluate(usual), kThreads),
+                             std::max(kSectorBytes / run_bytes, 2));
+  std::vector<Mapping> found;
+  for (int across : {2 * least, least, 4 * least}) {
+    found.push_back({false, width, 1, kThreads, across, axis});
+  }
+  return found;
+}
+
 }  // namespace
 
 std::vector<Mapping> mappings(const Program& program, const Target& target, const Bindings& usual) {
@@ -53,6 +88,9 @@ std::vector<Mapping> mappings(const Program& program, const Target& target, cons
     if (std::ranges::find(found, mapping) == found.end()) found.push_back(mapping);
   };
 
+  if (const auto axis = transposed_axis(program, usual); axis && program.column_shape.empty()) {
+    found = tiles(program, *axis, usual);
+  }
   if (favours_columns(program, usual)) {
     const int width = widest_run(program, program.column_shape);
     const int64_t runs = columns / width;

@@ -16,6 +16,16 @@ struct Teams {
   }
 };
 
+/// This thread's place in a stack of matrices, which blocks cover in tiles; or `outside`.
+template <class Index, int Down, int Across>
+CUPOLA_DEVICE Index slot_in_tile(Index height, Index width, Index outside) {
+  const u32 tiles_across = (width + Across - 1) / Across, tiles_down = (height + Down - 1) / Down;
+  const u32 band = blockIdx.x / tiles_across;
+  const Index y = Index(band % tiles_down) * Down + threadIdx.x / Across;
+  const Index x = Index(blockIdx.x % tiles_across) * Across + threadIdx.x % Across;
+  return y < height && x < width ? (Index(band / tiles_down) * height + y) * width + x : outside;
+}
+
 template <class T>
 CUPOLA_DEVICE T from_other_lane(T x, int mask) {
   return T(__shfl_xor_sync(~0u, +x, mask));

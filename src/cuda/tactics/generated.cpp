@@ -3,9 +3,11 @@
 // anchors it is slow, and serves as the reference.
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/backend.h"
 #include "cuda/jit/generate.h"
+#include "cuda/tactics/split_reductions.h"
 #include "cuda/tactics/tactics.h"
 #include "plan/emitter.h"
 
@@ -35,6 +37,32 @@ Subgraph arrange(const Region& region, Emitter& emitter) {
   return emitter.remainder(region.graph.outputs);
 }
 
+/// Adds the splits of a region of reductions whose blocks leave much of the GPU idle, and allows
+/// for that in the estimates of the `unsplit` proposals.
+void add_splits(const Problem& problem, const Program& program, std::vector<Proposal>& unsplit) {
+  constexpr int64_t kShortestPart = 32;
+  constexpr double kLoneBlockSpeedup = 2;  // Over its multiprocessor's share of the bandwidth.
+  const int64_t multiprocessors = problem.target.multiprocessors;
+  const int64_t rows = extent(program.row).evaluate(problem.usual);
+  const int64_t columns = extent(program.column).evaluate(problem.usual);
+  const Mapping likeliest = unsplit[0].config;
+  const int64_t rows_a_block =
+      likeliest.threads / likeliest.team * (likeliest.along_columns ? 1 : likeliest.width);
+  const double share = static_cast<double>(rows / rows_a_block + 1) / multiprocessors;
+  const double lost = roofline(problem) * (1 / (kLoneBlockSpeedup * share) - 1);
+  if (rows == 0 || columns < 2 * kShortestPart || lost < 0.5 * kLaunchMicroseconds) return;
+
+  const auto reductions = std::ranges::count(problem.region.graph.nodes, Op::reduce, &Node::op);
+  double estimate = unsplit[0].microseconds + (2 * reductions - 1) * kLaunchMicroseconds;
+  for (Proposal& proposal : unsplit) proposal.microseconds += lost;
+  for (int64_t blocks : {4 * multiprocessors, multiprocessors, 16 * multiprocessors}) {
+    const int64_t wanted = blocks * (likeliest.along_columns ? 1 : 32) / rows;
+    const Json config{{"parts", std::bit_floor<uint64_t>(
+                                    std::clamp<int64_t>(wanted, 2, columns / kShortestPart))}};
+    if (config != unsplit.back().config) unsplit.push_back({config, estimate *= 1.05});
+  }
+}
+
 std::vector<Proposal> propose(const Problem& problem) {
   if (!has_program(problem.region.graph) || problem.region.anchor(Op::scatter)) return {};
   Emitter rehearsal(backend(), problem);
@@ -51,10 +79,12 @@ std::vector<Proposal> propose(const Problem& problem) {
     proposals.push_back({mapping, estimate});
     estimate *= 1.05;
   }
+  if (problem.region.anchors().empty()) add_splits(problem, program, proposals);
   return proposals;
 }
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
+  if (config.contains("parts")) return split_reductions(problem, config["parts"], emitter);
   const Subgraph whole = arrange(problem.region, emitter);
   std::set<int> weights;
   for (int i = 0; i < std::ssize(whole.leaves); ++i) {

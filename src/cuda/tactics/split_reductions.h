@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plan/emitter.h"
+
+namespace cupola::cuda {
+
+/// Runs a region of reductions with each row cut into `parts`, so that a few long rows can fill
+/// the GPU. A reduction takes two kernels, and the order of its sum is still fixed.
+void split_reductions(const Problem& problem, int64_t parts, Emitter& emitter);
+
+}  // namespace cupola::cuda

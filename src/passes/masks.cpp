@@ -1,0 +1,111 @@
+#include "passes/masks.h"
+
+#include <algorithm>
+
+#include "ir/analysis.h"
+
+namespace cupola {
+namespace {
+
+/// A mask that may be larger is not worth making at its largest, just to look at it.
+constexpr int64_t kMostElements = int64_t{1} << 24;
+
+Shape without_ones(Shape shape) {
+  std::erase(shape, Expr(1));
+  return shape;
+}
+
+Shape last_two(const Shape& shape) {
+  return {shape.end() - std::min<ptrdiff_t>(2, std::ssize(shape)), shape.end()};
+}
+
+/// Whether a node's elements depend on their coordinates, and not on the sizes of the call.
+bool ignores_sizes(const Graph& graph, const Node& node) {
+  switch (node.op) {
+    case Op::literal:
+    case Op::iota:
+    case Op::broadcast:
+    case Op::permute: return true;
+    case Op::reshape:
+      return without_ones(node.type.shape) == without_ones(graph[node.operands[0]].type.shape);
+    case Op::slice:
+      for (int axis = 0; axis < node.type.rank(); ++axis) {
+        const Expr start = node.sizes("starts")[axis];
+        const Expr room = graph[node.operands[0]].type.shape[axis].range().max;
+        if (!start.is_constant() || node.sizes("steps")[axis] != 1 ||
+            is_less(room - start, node.type.shape[axis].range().max)) {
+          return false;
+        }
+      }
+      return true;
+    default: return category(node.op) == Category::scalar;
+  }
+}
+
+}  // namespace
+
+Masks::Masks(const Graph& graph, const PassContext& context)
+    : graph_(graph), context_(context), constants_(constants_of(graph)) {}
+
+Masks::Pattern Masks::pattern(Rewriter& b, Value mask, bool keeps) {
+  const Shape matrix = last_two(graph_[mask].type.shape);
+  bool is_matrix = true;
+  const Value source = look_through(graph_, mask, [&](const Node& view) {
+    if (view.op != Op::broadcast && view.op != Op::reshape) return false;
+    Shape under = last_two(graph_[view.operands[0]].type.shape);
+    is_matrix = is_matrix && under == matrix;
+    return true;
+  });
+  const auto [entry, is_new] = known_.try_emplace({source, keeps, is_matrix}, Pattern::other);
+  std::map<Value, Value> copies;
+  const std::optional<Value> largest = is_new ? at_largest(b, source, copies) : std::nullopt;
+  if (!largest) return entry->second;
+
+  const Type type = b.type(*largest);
+  Value kept = *largest, removed = *largest;
+  if (is_float(type.dtype)) {
+    kept = b.add(Op::eq, {*largest, b.literal(0, type)});
+    removed = b.add(Op::le, {*largest, b.literal(kRemovesKey, type)});
+  } else {
+    (keeps ? removed : kept) = b.add(Op::bit_not, {*largest});
+  }
+  if (is_all_true(b, kept)) return entry->second = Pattern::keeps_all;
+  if (!is_matrix) return Pattern::other;
+
+  const auto coordinate = [&](int64_t from_end) {
+    return b.add(Op::iota, {}, {{"axis", type.rank() - from_end}}, {DType::i64, type.shape});
+  };
+  const Value is_past = b.add(Op::le, {coordinate(1), coordinate(2)});
+  const bool is_causal = is_all_true(b, b.add(Op::where, {is_past, kept, removed}));
+  return entry->second = is_causal ? Pattern::causal : Pattern::other;
+}
+
+/// A constant, of which `value` is a corner in every call.
+std::optional<Value> Masks::at_largest(Rewriter& b, Value value,
+                                       std::map<Value, Value>& known) const {
+  if (constants_[value]) return b.mapped(value);
+  if (known.contains(value)) return known[value];
+  Node node = graph_[value];
+  if (node.type.elements().range().max > kMostElements || !ignores_sizes(graph_, node)) {
+    return std::nullopt;
+  }
+  for (Expr& size : node.type.shape) size = size.range().max;
+  for (Value& operand : node.operands) {
+    const std::optional<Value> largest = at_largest(b, operand, known);
+    if (!largest) return std::nullopt;
+    operand = *largest;
+  }
+  return known[value] = b.clone(node, node.operands);
+}
+
+bool Masks::is_all_true(Rewriter& b, Value value) const {
+  const Value all = b.reduce(Op::bit_and, value, identity_order(b.type(value).rank()));
+  const Value condition = b.reshape(all, {});
+  if (!context_.holds(extract(b.graph(), {condition}, [](Value) { return false; }).graph)) {
+    return false;
+  }
+  b.assume(condition);
+  return true;
+}
+
+}  // namespace cupola

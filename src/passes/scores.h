@@ -1,0 +1,38 @@
+#pragma once
+
+// What a model does to its attention scores, between the matmul that makes them and the softmax.
+
+#include "passes/masks.h"
+
+namespace cupola {
+
+/// Values of the old graph.
+struct Scores {
+  /// A `mul`, `div`, `add` or `where`, and which of its operands is the scores.
+  struct Edit {
+    Value value;
+    size_t side;
+  };
+
+  Value matmul;
+  std::vector<Edit> edits = {};  ///< In the order that they apply.
+};
+
+/// Follows `probabilities` back through one softmax over the keys, and the edits before it, to a
+/// matmul. Nothing else may read anything on the way.
+std::optional<Scores> find_scores(const Graph& graph, const std::vector<Values>& users,
+                                  Value probabilities);
+
+/// What attention needs to have the same effect as the edits. Values of the new graph.
+struct Scoring {
+  Value query;  ///< As [batch, heads, queries, depth].
+  double scale = 1;
+  bool is_causal = false;
+  std::optional<Value> mask = {};  ///< Added to the scores, and of their shape.
+};
+
+/// Folds the edits into `scoring`, if they can be.
+std::optional<Scoring> fold_edits(Rewriter& b, const Graph& graph, const Scores& scores,
+                                  Masks& masks, Scoring scoring);
+
+}  // namespace cupola
