@@ -1,7 +1,8 @@
-"""Measures what a range of shapes costs at run time, and what depth costs at compile time.
+"""Measures what a range of shapes costs, what depth costs to compile, and large tensors' bandwidth.
 
 python -m benchmarks.scaling shapes --output shapes.json
 python -m benchmarks.scaling depth --output depth.json
+python -m benchmarks.scaling bandwidth --output bandwidth.json
 """
 
 import argparse
@@ -91,9 +92,38 @@ def depth(device: torch.device) -> Record:
         return {str(n): pool.submit(compile_layers, n, device).result() for n in DEPTHS}
 
 
+@torch.no_grad()
+def bandwidth(device: torch.device) -> Record:
+    """Bytes read and written in a given time, as a share of those of PyTorch's plain copy."""
+    cases: dict[str, Call] = {
+        "pointwise": torch.relu,
+        "transpose": lambda x: x.mT,
+        "softmax": lambda x: x.softmax(-1),
+        "sum of all": torch.sum,
+        "sum of columns": lambda x: x.view(-1, 256).sum(0),
+        "cumsum": lambda x: x.cumsum(-1),
+    }
+    x = torch.randn(8192, 8192, device=device, dtype=torch.float16)
+    engines = [cupola.compile(Applied(case), [x], verify=False) for case in cases.values()]
+    plain, *timings = measure_together([torch.clone, *engines], [(x,)], device, 0.02, 3)
+    return {
+        name: (x.nbytes + engine(x).nbytes) / timing.time_us / (2 * x.nbytes / plain.time_us)
+        for name, engine, timing in zip(cases, engines, timings, strict=True)
+    }
+
+
+class Applied(nn.Module):
+    def __init__(self, function: Call) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x)
+
+
 def main() -> None:
-    measurements = {"shapes": shapes, "depth": depth}
-    parser = argparse.ArgumentParser(description="How Cupola scales with shapes and with depth.")
+    measurements = {"shapes": shapes, "depth": depth, "bandwidth": bandwidth}
+    parser = argparse.ArgumentParser(description="How Cupola scales with shapes, depth and size.")
     parser.add_argument("measurement", choices=measurements)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=torch.device, default=default)

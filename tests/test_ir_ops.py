@@ -160,6 +160,21 @@ def test_update_out_of_range_is_dropped_and_reported(device, ordered):
     assert x.sum(1).tolist() == [0, 0, 8, 0, 0]
 
 
+def test_constants_fold():
+    text = """
+        %x: i64[4] = input(index=0)
+        %steps: i64[4] = iota(axis=0)
+        %sums: i64[4] = scan(%steps, axis=0, combine="add")
+        %order: i64[4] = sort(%sums, descending=1)
+        %table: i64[4] = scatter(%steps, %order, %sums, combine="add", ordered=0)
+        %y: i64[4] = mul(%x, %table)
+        return %y
+    """
+    compiled = Compiled(text, "cpu")
+    assert compiled.steps == ["mul"]
+    assert compiled(torch.ones(4).long())[0].tolist() == [6, 4, 3, 3]
+
+
 def test_shifts_by_any_count(device):
     text = """
         %x: i8[6] = input(index=0)

@@ -1,4 +1,4 @@
-"""Seeded random graphs of views, scalar ops and reductions, against eager.
+"""Seeded random graphs of views, scalar ops, reductions and writes, against eager.
 
 The values are small integers, so results are exact, and any misplaced element shows.
 """
@@ -71,6 +71,25 @@ def center(rng, x, _):
     return x - x.amax(rng.randrange(x.dim()), keepdim=True)
 
 
+def scan(rng, x, _):
+    axis = rng.randrange(x.dim())
+    return x.cumsum(axis).fmod(31) if rng.random() < 0.5 else x.cummax(axis).values
+
+
+def sort(rng, x, _):
+    return rng.choice(
+        x.sort(dim=rng.randrange(x.dim()), descending=rng.random() < 0.5, stable=True)
+    ).float()
+
+
+def assign(rng, x, _):
+    x = view = x.clone()
+    for _ in range(rng.randint(1, 3)):
+        view = rng.choice([cut, cut, permute])(rng, view, None)
+    view.copy_(view.flip(0) + 1)
+    return x
+
+
 def _partner(rng, x, earlier):
     return rng.choice([y for y in earlier if y.numel() == x.numel()]).reshape(x.shape)
 
@@ -78,6 +97,7 @@ def _partner(rng, x, earlier):
 def random_graph(seed, x):
     rng = random.Random(seed)
     steps = [permute, reshape, cut, flip, expand, pad, cat, unary, binary, binary, reduce, center]
+    steps += [scan, sort, assign]
     values = [x]
     while len(values) <= STEPS:
         value = rng.choice(steps)(rng, rng.choice(values[-2:]), values)
