@@ -6,8 +6,6 @@ find_package(nanobind CONFIG REQUIRED HINTS ${python_path} PATH_SUFFIXES nanobin
 file(GLOB binding CONFIGURE_DEPENDS python/binding/*.cpp)
 nanobind_add_module(_core NB_DOMAIN cupola NB_SUPPRESS_WARNINGS NOMINSIZE ${binding})
 target_link_libraries(_core PRIVATE cupola_core)
-# NVIDIA's wheels lie beside the package.
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cudnn/lib")
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION .)
 endif()

@@ -146,7 +146,7 @@ except KeyboardInterrupt:
     raise SystemExit(0)
 raise SystemExit(1)
 """
-    assert subprocess.run([sys.executable, "-c", "import torch" + script]).returncode == status
+    assert subprocess.run([sys.executable, "-c", script]).returncode == status
     assert 0 < len(entries(cache)) < 500
     code = code_for(100, 101)
     monkeypatch.setenv("CUPOLA_CACHE_DIR", str(cache / "clean"))

@@ -1,6 +1,8 @@
 #include <cupola/error.h>
+#include <nanobind/stl/filesystem.h>
 
 #include "binding.h"
+#include "cuda/driver/wheels.h"
 
 namespace {
 
@@ -28,11 +30,20 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+void find_nvidia_wheels() {
+  const nb::object spec = nb::module_::import_("importlib.util").attr("find_spec")("nvidia");
+  if (spec.is_none()) return;
+  for (nb::handle folder : spec.attr("submodule_search_locations")) {
+    cupola::cuda::wheel_folders().push_back(nb::cast<std::filesystem::path>(folder));
+  }
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Models routinely outlive the interpreter's last collection.
   nb::register_exception_translator(translate);
+  find_nvidia_wheels();
   module.attr("__version__") = CUPOLA_VERSION;
   cupola::python::bind_ir(module);
   cupola::python::bind_engine(module);

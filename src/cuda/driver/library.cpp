@@ -2,14 +2,48 @@
 
 #include <dlfcn.h>
 
+#include <array>
+#include <climits>
+
 #include "base/check.h"
+#include "cuda/driver/wheels.h"
 
 namespace cupola::cuda {
+namespace {
 
-// dlopen matches loaded libraries by name first, then tries our run path into NVIDIA's wheels.
-Library::Library(const char* file, const char* remedy)
-    : file_(file), handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
+constexpr int kFlags = RTLD_NOW | RTLD_LOCAL;
+
+/// NVRTC opens a companion by name, and has no run path by which to find the one beside it.
+void open_companions(void* library, std::string_view file) {
+  std::array<char, PATH_MAX> folder{};
+  if (dlinfo(library, RTLD_DI_ORIGIN, folder.data()) != 0) return;
+  const std::string prefix = fmt::format("{}-builtins.so.", file.substr(0, file.find('.')));
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator(folder.data(), unreadable)) {
+    if (entry.path().filename().string().starts_with(prefix)) dlopen(entry.path().c_str(), kFlags);
+  }
+}
+
+void* open_library(const char* file) {
+  if (void* loaded = dlopen(file, kFlags | RTLD_NOLOAD)) return loaded;
+  for (const std::filesystem::path& folder : wheel_folders()) {
+    for (const char* wheel : {"cu13", "cudnn"}) {
+      if (void* found = dlopen((folder / wheel / "lib" / file).c_str(), kFlags)) return found;
+    }
+  }
+  return dlopen(file, kFlags);
+}
+
+}  // namespace
+
+std::vector<std::filesystem::path>& wheel_folders() {
+  static std::vector<std::filesystem::path> folders;
+  return folders;
+}
+
+Library::Library(const char* file, const char* remedy) : file_(file), handle_(open_library(file)) {
   if (!handle_) fail<DeviceError>("{}. {}", dlerror(), remedy);
+  open_companions(handle_, file);
 }
 
 void* Library::find(const char* symbol) const {
