@@ -27,10 +27,15 @@ assert "Kernels" in str(engine.report) and "torch" not in sys.modules
 """
 THEN_WITH_IT = """
 import torch
-assert isinstance(engine, torch.nn.Module) and type(engine) is cupola.CompiledModule
+assert isinstance(engine, torch.nn.Module)
 assert engine.eval()(torch.zeros(2, 3), gain=2)["y"].tolist() == [[1] * 3] * 2
-assert type(engine(x, gain=2)["y"]) is type(x)
+assert type(engine) is cupola.CompiledModule and type(engine(x, gain=2)["y"]) is type(x)
 """
+
+
+class Scale(torch.nn.Module):
+    def forward(self, x, gain):
+        return {"y": x * gain + 1, "rows": x.shape[0]}
 
 
 @pytest.mark.parametrize(
@@ -44,12 +49,9 @@ assert type(engine(x, gain=2)["y"]) is type(x)
 def test_without_importing_pytorch(library, place, tmp_path, monkeypatch):
     pytest.importorskip(library)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    model = Function(lambda x, gain: {"y": x * gain + 1, "rows": x.shape[0]})
     x = torch.zeros(4, 3, device=place)
-    shapes = torch.export.ShapesCollection()
-    shapes[x] = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(model, (x,), {"gain": 2}, dynamic_shapes=shapes)
-    cupola.save(build(program, None), tmp_path / "model.cupola")
+    shapes = {"x": {0: torch.export.Dim.DYNAMIC}, "gain": None}
+    cupola.save(build(Scale(), [x], {"gain": 2}, dynamic_shapes=shapes), tmp_path / "model.cupola")
     script = WITHOUT_PYTORCH + THEN_WITH_IT * (place == "cpu")
     command = [sys.executable, "-c", script, tmp_path / "model.cupola", library]
     run = subprocess.run(command, capture_output=True, text=True)
@@ -68,5 +70,5 @@ def test_numpy_arrays_are_written_to(left):
     with pytest.raises(cupola.InputError, match=r"args\[1\]"):
         compiled(torch.zeros(3), y)
     x.flags.writeable = False
-    with pytest.raises(cupola.InputError, match="read-only"):
+    with pytest.raises(cupola.InputError, match="read-only|writable"):
         compiled(x, y)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import Function, assert_matches, build, check, place
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import cupola
 
@@ -109,6 +110,45 @@ def test_results_keep_their_structure(name, tmp_path):
     model, x = Function(RESULTS[name]), torch.randn(2, 6)
     cupola.save(check(model, [x], "cpu"), tmp_path / "model.cupola")
     assert_matches(cupola.load(tmp_path / "model.cupola"), model, [x])
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    x: torch.Tensor
+    inner: object = None
+
+
+class Bag:
+    def __init__(self, items, label):
+        self.items, self.label = items, label
+
+
+pytree.register_pytree_node(
+    Bag,
+    lambda bag: (bag.items, bag.label),
+    Bag,
+    flatten_with_keys_fn=lambda bag: (
+        [(pytree.SequenceKey(index), item) for index, item in enumerate(bag.items)],
+        bag.label,
+    ),
+)
+
+
+def test_unregistered_dataclasses_and_registered_classes(tmp_path):
+    def function(plain):
+        bag = plain.inner
+        return Plain(plain.x + 1, Plain(plain.x * 2, Bag([bag.items[0] - 1], bag.label)))
+
+    x, y = torch.randn(2, 3)
+    compiled = build(Function(function), [Plain(cupola.Input([3]), Bag([y], "a"))], verify=True)
+    assert Plain not in pytree.SUPPORTED_NODES
+    cupola.save(compiled, tmp_path / "model.cupola")
+    result = cupola.load(tmp_path / "model.cupola")(Plain(x, Bag([y], "a")))
+    bag = result.inner.inner
+    assert (type(result), type(result.inner), type(bag), bag.label) == (Plain, Plain, Bag, "a")
+    torch.testing.assert_close([result.x, result.inner.x, *bag.items], [x + 1, x * 2, y - 1])
+    with pytest.raises(cupola.InputError, match=r"'args\[0\].inner' is a Bag with other contents"):
+        compiled(Plain(x, Bag([y], "b")))
 
 
 def test_inputs_of_any_layout(device):

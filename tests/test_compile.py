@@ -165,6 +165,13 @@ def test_weights_keep_their_names_and_tied_ones_are_one(core_calls):
     assert set(core_calls[0]["weights"]) == set(core_calls[0]["state_keys"]) == expected
 
 
+def test_weights_at_any_address():
+    model, x = linear(), torch.randn(2, 4)
+    data = bytearray(1) + model.weight.detach().numpy().tobytes()
+    model.weight.data = torch.frombuffer(data, dtype=torch.float32, offset=1).view(3, 4)
+    assert_matches(build(model, [x]), model, [x])
+
+
 def test_engine_keeps_its_own_weights(device):
     model, x = linear().to(device), torch.randn(2, 4, device=device)
     compiled, original = build(model, [x]), copy.deepcopy(model)
@@ -214,6 +221,14 @@ def test_strides_of_a_sliced_input_are_refused():
     model = Function(lambda x: x.as_strided((2, 2), (1, 2)))
     with pytest.raises(cupola.UnsupportedError, match=r"memory around 'args\[0\]'"):
         build(model, [torch.randn(4, 6)[1:, ::2]], fallback=True)
+
+
+def test_range_reaches_the_size_of_a_stored_mask():
+    mask = torch.ones(16, 16).tril()
+    model = Function(lambda x: x.masked_fill(mask[: x.shape[0], : x.shape[0]] == 0, 0))
+    compiled = build(model, [cupola.Input(min_shape=(1, 1), opt_shape=(5, 1), max_shape=(16, 1))])
+    for length in (1, 5, 16):
+        assert_matches(compiled, model, [torch.randn(length, 1)])
 
 
 def test_compiled_part_is_refused_by_name():

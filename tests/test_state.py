@@ -122,7 +122,7 @@ def test_cache_that_is_an_argument(device):
 def test_buffers_that_share_memory_are_refused():
     model = Cache()
     model.scale = model.keys[0, 0]
-    with pytest.raises(cupola.UnsupportedError, match="'keys', which shares memory with 'scale'"):
+    with pytest.raises(cupola.UnsupportedError, match="'keys'.* 'scale'"):
         build(model, [torch.ones(1, 256)])
 
 

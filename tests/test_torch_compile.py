@@ -146,7 +146,8 @@ def test_graph_breaks_keep_views_strides_and_writes(device):
 
     x = torch.randn(3, 4, device=device)
     ours, theirs = x.clone(), x.clone()
-    assert_close(compiled(function)(ours), function(theirs))
+    with pytest.warns(UserWarning, match="share memory"):
+        assert_close(compiled(function, fallback=True)(ours), function(theirs))
     assert_close(ours, theirs)
 
 

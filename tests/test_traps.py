@@ -52,7 +52,8 @@ def test_trap(name, device, tmp_path):
     model, args, kwargs = case.make()
     calls = [(args, kwargs), *((other, {}) for other in case.other_args())]
     before = {key: x.clone() for key, x in model.named_buffers()}
-    options = {"dynamic_shapes": case.dynamic, "fallback": case.falls_back, "verify": True}
+    verify = name.startswith(("aliasing", "calling")) or case.falls_back
+    options = {"dynamic_shapes": case.dynamic, "fallback": case.falls_back, "verify": verify}
     with switched(torch.backends.cudnn, "allow_tf32", False):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -1,5 +1,6 @@
 """Makes `self.buffer = value` a write to that buffer, which export loses in a submodule."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,18 +13,21 @@ from cupola.errors import UnsupportedError
 
 @contextmanager
 def assignments_as_writes(model: nn.Module) -> Iterator[None]:
-    """While this lasts, a call of the model ends by copying each new tensor into the old one.
-
-    A buffer that was None is left to be computed at every call, like any other attribute.
-    """
+    """While this lasts, a call of the model ends by copying each new tensor into the old one."""
     before: dict[str, torch.Tensor] = {}
 
     def note(*_: object) -> None:
         before.update(model.named_buffers(remove_duplicate=False))
 
-    def write(_: nn.Module, args: object, result: object) -> object:
+    def write(module: nn.Module, args: object, result: object) -> object:
         after = dict(model.named_buffers(remove_duplicate=False))
         assigned = {name: after.get(name) for name in before if after.get(name) is not before[name]}
+        for name in sorted(after.keys() - before.keys()):
+            warnings.warn(
+                f"The model first sets its buffer '{name}' during the call, so it is not kept from "
+                "one call to the next. If it should be, give it a tensor before compiling.",
+                stacklevel=1,
+            )
         if not assigned:
             return None
         # What still refers to an old tensor must keep its old values.

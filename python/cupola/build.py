@@ -12,8 +12,9 @@ from cupola.errors import InputError, UnsupportedError
 from cupola.executor import Executor
 from cupola.inputs import Arguments, Example
 from cupola.lower.origin import op_name, place
+from cupola.lower.registry import is_random
 from cupola.options import TF32, Options, architecture_of, choose_tf32
-from cupola.partition import is_random, is_view
+from cupola.partition import is_view
 from cupola.progress import progress_bar
 from cupola.report import Report
 from cupola.signature import Signature

@@ -1,31 +1,29 @@
 """Turns a model into an exported program made of ops that have lowerings."""
 
 import inspect
-import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._ops import OpOverload
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
-from cupola import lower
+from cupola import lower, memory, whole_range
 from cupola.assignments import assignments_as_writes
 from cupola.errors import Error, InputError, UnsupportedError
 from cupola.inputs import Arguments
 from cupola.lower.origin import place, user_line
+from cupola.lower.registry import is_random
 from cupola.options import Options
 from cupola.state import export_settings, trial_run
 
 # Export takes a size of 0 or 1 for a constant. This one is clear of both even after `size - 1`.
 _TRACED_SIZE = 3
-
-_OBLIVIOUS = "cupola_size_oblivious"  # In the `meta` of a program that was traced so.
 
 # In training mode these update running statistics, though their schemas do not say so.
 _NORMS = (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
@@ -49,7 +47,7 @@ def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> Expor
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
 
     try:
-        program = _for_the_whole_range(trace)
+        program = whole_range.trace(model, trace)
     except Exception as error:  # Export lets the model's own exceptions through.
         raise _explain(error, model, arguments) from error
     program.example_inputs = None  # Frees the stand-ins, which are as large as the inputs.
@@ -71,48 +69,37 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
     if lower.is_direct(program.graph) and not (updating or torch.is_autocast_enabled(device.type)):
         return program
     table = lower.decomposition_table()
-    for op in set().union(*options.torch_executed_ops.values()):
+    kept = set().union(*options.torch_executed_ops.values())
+    if any(map(is_random, program.graph.nodes)):  # A decomposition would draw other numbers.
+        kept.update(filter(_only_draws, table))
+    for op in kept:
         if op in table:
             del table[op]
     try:
-        oblivious = _size_oblivious(program.graph_module.meta.get(_OBLIVIOUS, False))
+        oblivious = whole_range.mode_of(program)
         with _tracing(), oblivious, torch.no_grad(), _idle_dropout_as_alias(program.graph):
             program = program.run_decompositions(table)
     except Exception as error:
-        raise UnsupportedError(f"PyTorch cannot decompose the model: {_brief(error)}") from error
+        cause = _shared_buffers(program) or _brief(error)
+        raise UnsupportedError(f"PyTorch cannot decompose the model: {cause}") from error
     return program
 
 
-def _for_the_whole_range(trace: Callable[[], ExportedProgram]) -> ExportedProgram:
-    """Export rules out the one length at which `mask[:n, :n]` is all of `mask`, and so contiguous.
-
-    Strides are nothing to an engine, so such a model is traced again in a mode that does not ask.
-    """
-
-    def trace_obliviously() -> ExportedProgram | None:
-        with suppress(Exception), _size_oblivious(True):
-            program = trace()
-            program.graph_module.meta[_OBLIVIOUS] = True
-            return program
-        return None
-
-    try:
-        program = trace()
-    except Exception as error:
-        if re.search("Constraints violated.*guard .* != ", str(error), re.DOTALL) and (
-            second := trace_obliviously()
-        ):
-            return second
-        raise
-    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
-    for guard in mode.shape_env.guards if mode and mode.shape_env else ():
-        if "contiguous" in str(guard.sloc) and 1 not in guard.expr.args:
-            return trace_obliviously() or program
-    return program
+def _shared_buffers(program: ExportedProgram) -> str | None:
+    """A likely reason for a failure, as PyTorch cannot follow a write to either of two such."""
+    stored = {**program.constants, **program.state_dict}
+    names = list({id(stored[x]): x for x in program.graph_signature.buffers}.values())
+    pair = memory.find_overlap([stored[name] for name in names], range(len(names)))
+    return pair and (
+        f"its buffers '{names[pair[0]]}' and '{names[pair[1]]}' share memory. Keep one, and take "
+        "views of it in forward"
+    )
 
 
-def _size_oblivious(enabled: bool) -> Any:
-    return symbolic_config.patch(backed_size_oblivious=True) if enabled else nullcontext()  # type: ignore[attr-defined]
+def _only_draws(op: OpOverload) -> bool:
+    """Whether an op is random, and not a layer with dropout in it."""
+    has_dropout = any(each.name.startswith(("dropout", "train")) for each in op._schema.arguments)
+    return torch.Tag.nondeterministic_seeded in op.tags and not has_dropout
 
 
 def _updates_statistics(node: fx.Node) -> bool:
@@ -135,7 +122,7 @@ def _idle_dropout_as_alias(graph: fx.Graph) -> Iterator[None]:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    with export_settings(), warnings.catch_warnings():
+    with export_settings(), lower.recurrent_layers_traced_whole(), warnings.catch_warnings():
         # PyTorch trips over its own deprecation when it copies a program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         # Its recurrent layers gather their weights anew when they see export's fakes.

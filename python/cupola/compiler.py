@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from cupola.errors import InputError, UnsupportedError
 from cupola.inputs import Arguments, Input
 from cupola.module import CompiledModule
 from cupola.options import Options, architecture_of, parse_switch, reject_unknown
+from cupola.records import dataclasses_opened
 from cupola.verify import compare, tolerance
 
 _OPTIONS = (
@@ -64,24 +65,29 @@ def compile(
     options = Options.parse(precision, optimization_level, fallback, torch_executed_ops, target)
     verify = parse_switch("verify", verify)
 
-    program, arguments = _capture(model, inputs, kwargs, dynamic_shapes)
-    built = build(program, model if isinstance(model, nn.Module) else None, arguments, options)
-    for warning in built.warnings:
-        warnings.warn(warning, stacklevel=2)
-    compiled = CompiledModule(built.executor, built.state, built.report)
+    with dataclasses_opened() as open_within:
+        program, arguments = _capture(model, inputs, kwargs, dynamic_shapes, open_within)
+        built = build(program, model if isinstance(model, nn.Module) else None, arguments, options)
+        for warning in built.warnings:
+            warnings.warn(warning, stacklevel=2)
+        compiled = CompiledModule(built.executor, built.state, built.report)
 
-    target, local = built.report.target.architecture, architecture_of(arguments.device)
-    if verify and built.executor.device != str(arguments.device):
-        notice = f"Not verified: the engine is for {target}, and the inputs are on {local}."
-        compiled.report.notices.append(notice)
-    elif verify:
-        _verify(compiled, model, arguments, built)
+        target, local = built.report.target.architecture, architecture_of(arguments.device)
+        if verify and built.executor.device != str(arguments.device):
+            notice = f"Not verified: the engine is for {target}, and the inputs are on {local}."
+            compiled.report.notices.append(notice)
+        elif verify:
+            _verify(compiled, model, arguments, built)
     compiled.report = replace(compiled.report, build_seconds=time.perf_counter() - start)
     return compiled
 
 
 def _capture(
-    model: object, inputs: object, kwargs: object, dynamic_shapes: Any
+    model: object,
+    inputs: object,
+    kwargs: object,
+    dynamic_shapes: Any,
+    open_within: Callable[[object], None],
 ) -> tuple[ExportedProgram, Arguments]:
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
@@ -103,10 +109,12 @@ def _capture(
         )
     if inputs is None and kwargs is None:
         raise InputError("compile() needs example inputs, as in cupola.compile(model, (x,))")
+    open_within((inputs, kwargs))
     arguments = Arguments(() if inputs is None else inputs, kwargs, state)
     if isinstance(model, ExportedProgram):
         return model, arguments
-    return capture.export(model, arguments, dynamic_shapes), arguments
+    with model.register_forward_hook(lambda _, args, result: open_within(result)):
+        return capture.export(model, arguments, dynamic_shapes), arguments
 
 
 def _verify(

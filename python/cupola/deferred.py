@@ -25,7 +25,7 @@ class DeferredModule:
         initialize: Callable[[Any], None],
     ) -> None:
         self.report = report
-        self._bind = interface.signature.bind
+        self._bind = interface.signature.binder()
         self._call_on_arrays = arrays.caller(engine, interface)
         self._initialize = initialize
 
@@ -46,7 +46,11 @@ class DeferredModule:
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
         """`isinstance` asks this, and whoever asks about `nn.Module` has imported PyTorch."""
-        return type(_become_module(self) if arrays.is_pytorch_imported() else self)
+        if not arrays.is_pytorch_imported():
+            return DeferredModule
+        from cupola.module import CompiledModule
+
+        return CompiledModule
 
 
 def _become_module(self: Any) -> Any:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import inspect
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,10 +97,21 @@ def _from_spec(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
         present, absent = context
         nones = [{"constant": None} for _ in absent]
         return structure.container("record", cls, [*present, *absent], children + nones)
-    raise UnsupportedError(
-        f"the model takes or returns a {cls.__name__}: use tensors and numbers in tuples, lists, "
-        "dataclasses, or dicts whose keys are strings or integers"
-    )
+    if issubclass(cls, dict) or not _is_plain_data(context):
+        raise UnsupportedError(
+            f"the model takes or returns a {cls.__name__}: use tensors and numbers in tuples, "
+            "lists, dataclasses, or dicts whose keys are strings or integers"
+        )
+    tree = structure.container("registered", cls, range(len(children)), children)
+    return tree | {"context": context}
+
+
+def _is_plain_data(value: object) -> bool:
+    """Whether it comes back from JSON as it is."""
+    try:
+        return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
+    except (TypeError, ValueError):
+        return False
 
 
 def _input_leaves(program: ExportedProgram) -> list[Tree]:

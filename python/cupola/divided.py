@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from cupola import formula, memory
-from cupola.errors import InputError
+from cupola.errors import InputError, raise_if_out_of_memory
 from cupola.interface import Interface
 from cupola.interpreter import Sizes
 
@@ -31,7 +31,7 @@ class Divided:
         self._interface = interface
         self._device = device
         self._names = [*interface.signature.input_names(), *interface.state]
-        self._written = [*interface.written, *range(len(interface.input_dtypes), len(self._names))]
+        self._written = interface.all_written()
         self._solve = functools.lru_cache(256)(functools.partial(solve_sizes, interface, device))
         self._turns = _Turns()
         self._stream: torch.cuda.Stream | None = None  # That of the last call, if there is state.
@@ -51,7 +51,11 @@ class Divided:
         with self._turns.take(alone=has_state), torch.no_grad(), torch._C._DisableAutocast():
             if has_state and self._device.type == "cuda":
                 self._follow_last_stream()
-            return tuple(self._routine(tensors, sizes))
+            try:
+                return tuple(self._routine(tensors, sizes))
+            except torch.OutOfMemoryError as error:
+                raise_if_out_of_memory(error)
+                raise
 
     def between_calls(self, change: Callable[[], None]) -> None:
         with self._turns.take(alone=True):

@@ -68,6 +68,11 @@ class Interface:
         build = structure.builder(self.result)
         return runner, lambda outputs: build(outputs, {})
 
+    def all_written(self) -> list[int]:
+        """The positions of the written inputs and of the state, among a run's tensors."""
+        count = len(self.input_dtypes)
+        return [*self.written, *range(count, count + len(self.state))]
+
     def sizes_of(self, tensors: Sequence[Any]) -> dict[str, int]:
         return {
             name: source.solve(tensors[source.input].shape[source.axis])

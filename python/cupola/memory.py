@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch.utils.dlpack import from_dlpack
+
+from cupola.errors import raise_if_out_of_memory
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -12,8 +15,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dense(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """Row-major on `device`, with no pending negation or conjugation. Copied only if need be."""
-    return tensor.detach().resolve_neg().resolve_conj().to(device).contiguous()
+    """Row-major and aligned on `device`, with no pending negation. Copied only if need be."""
+    tensor = tensor.detach().resolve_neg().resolve_conj().to(device).contiguous()
+    # A tensor that is mapped from a safetensors file may lie at any address.
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,14 +29,18 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def from_bytes(data: object, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     """The inverse of `as_bytes`, from any array on the CPU."""
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    as_bytes(tensor).copy_(torch.from_dlpack(data))
+    as_bytes(tensor).copy_(from_dlpack(data))
     return tensor
 
 
 def own_copy(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """A row-major copy, which may be written to in or out of inference mode."""
-    with torch.inference_mode(False), torch.no_grad():
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+    except torch.OutOfMemoryError as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.dlpack import from_dlpack
 
 from cupola import arrays, files, memory, weights
 from cupola.errors import DeviceError, InputError, UnsupportedError
@@ -47,7 +48,7 @@ class CompiledModule(nn.Module):
         self.eval()
         if self._places:
             run = functools.partial(_run_with_state, run, self._places)
-        self._bind = interface.signature.bind
+        self._bind = interface.signature.binder()
         self._run, self._pack = interface.wrap(run)
         arity = len(interface.input_dtypes) if interface.signature.is_flat() else None
         # One attribute, since each lookup on an nn.Module is a measurable part of a call.
@@ -65,7 +66,7 @@ class CompiledModule(nn.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._call_impl(*args, **kwargs)
+            return self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
         arity, run, pack, hooks, pre_hooks = self._direct
         if hooks or pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
             return super().__call__(*args, **kwargs)
@@ -163,7 +164,7 @@ def _run_with_state(
 
 def _as_tensor(array: Any, is_written: bool) -> torch.Tensor:
     if not isinstance(array, numpy.ndarray):
-        return torch.from_dlpack(array)
+        return from_dlpack(array)
     # PyTorch has no negative strides and no read-only tensors.
     usable = array.flags.writeable and min(array.strides, default=0) >= 0
     if is_written and not usable:

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 from torch._ops import OpOverload
 
 from cupola.lower import Part
+from cupola.lower.registry import has_effect, is_random
 from cupola.sizes import Sizes, sources_in
 from cupola.traced import Traced
 
@@ -39,11 +39,6 @@ def is_view(node: fx.Node) -> bool:
     """Whether PyTorch computes a node without touching memory."""
     op = node.target
     return op is operator.getitem or (isinstance(op, OpOverload) and op.is_view)
-
-
-def is_random(node: fx.Node) -> bool:
-    op = node.target
-    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
 
 
 class _Split:
@@ -102,7 +97,7 @@ class _Split:
                 if operand in stages
             )
             stages[node] = max(ready, default=0)
-            if is_left and (is_random(node) or node.is_impure()):
+            if is_left and (is_random(node) or has_effect(node)):
                 stages[node] = ordered = max(stages[node], ordered)
         return stages
 

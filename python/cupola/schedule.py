@@ -200,8 +200,8 @@ class _ProgramWriter(_Writer):
 def _function_name(op: Any) -> str:
     if isinstance(op, OpOverload):
         return str(op)
-    if isinstance(op, HigherOrderOperator) and op.name() in HIGHER_ORDER:
-        return f"higher_order.{op.name()}"
+    if isinstance(op, HigherOrderOperator) and op.__name__ in HIGHER_ORDER:
+        return f"higher_order.{op.__name__}"
     if op in _NAMES:
         return _NAMES[op]
     raise UnsupportedError("it is not an operator that a file can name")

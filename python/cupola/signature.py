@@ -1,6 +1,6 @@
 """How the model's arguments map onto the engine's flat list of tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cupola import structure
@@ -56,6 +56,31 @@ class Signature:
             if name not in given and name not in self.optional:
                 raise InputError(f"argument '{name}' is missing: {self._expected()}")
         return [tensors[index] for index in range(len(tensors))]
+
+    def binder(self) -> Callable[[Sequence[object], Mapping[str, object]], list[object]]:
+        """As `bind`, but quick for a call that is spelled like an earlier one and nests nothing."""
+        spellings: dict[tuple[object, ...], tuple[list[int], list[tuple[int, object]]]] = {}
+
+        def bind(args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+            spelling, values = (len(args), *kwargs), (*args, *kwargs.values())
+            if known := spellings.get(spelling):
+                tensors, constants = known
+                for position, constant in constants:
+                    if values[position] is not constant:
+                        break
+                else:
+                    return [values[position] for position in tensors]
+            inputs = self.bind(args, kwargs)
+            trees = [self.trees[name] for name in (*self.positional[: len(args)], *kwargs)]
+            if not any("container" in tree for tree in trees):
+                positions = {tree.get("tensor"): index for index, tree in enumerate(trees)}
+                spellings[spelling] = (
+                    [positions[index] for index in range(len(inputs))],
+                    [(i, values[i]) for i, tree in enumerate(trees) if "tensor" not in tree],
+                )
+            return inputs
+
+        return bind
 
     def _expected(self) -> str:
         names = dict.fromkeys([*self.positional, *self.trees])

@@ -175,4 +175,6 @@ def _guards(program: ExportedProgram, traced: Sequence[torch.Tensor]) -> list[An
             f"so the engine checks their ranges and equalities but not the rest of: {lost}",
             stacklevel=2,
         )
-    return [environment.replace(guard.expr) for guard in environment.guards]
+    # `copy_` asks whether an axis is longer than 1 only to see if its target's elements overlap.
+    guards = [guard for guard in environment.guards if "meta_copy_" not in str(guard.sloc)]
+    return [environment.replace(guard.expr) for guard in guards]

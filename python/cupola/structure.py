@@ -8,12 +8,15 @@ A tree is one of:
     {"size": formula}     a number that follows from dynamic sizes
     {"container": "sequence" | "namedtuple" | "mapping" | "record",
      "class": [module, name], "keys": [...], "children": [...]}
+
+A container may also be "registered" with PyTorch's pytrees, and then has their "context" too.
 """
 
 import collections
 import dataclasses
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -97,7 +100,13 @@ def _step(tree: Tree, path: str, key: object) -> str:
 def _children(tree: Tree, value: Any, path: str) -> Mapping[object, object]:
     keys, kind = tree["keys"], tree["container"]
     found = f"a {type(value).__name__}"
-    if kind == "record":
+    if kind == "registered":
+        if (node := _registration(type(value))) and type(value).__qualname__ == tree["class"][1]:
+            children, context = node.flatten_fn(value)
+            if context == tree["context"] and len(children) == len(keys):
+                return dict(enumerate(children))
+            found += " with other contents"
+    elif kind == "record":
         if all(hasattr(value, key) for key in keys):
             return {key: getattr(value, key) for key in keys}
     elif kind == "mapping":
@@ -109,7 +118,9 @@ def _children(tree: Tree, value: Any, path: str) -> Mapping[object, object]:
         if len(value) == len(keys):
             return dict(zip(keys, value, strict=True))
         found += f" of {len(value)}"
-    expected = f"a {tree['class'][1]} of {len(keys) if kind == 'sequence' else keys}"
+    expected = (
+        f"a {tree['class'][1]} of {len(keys) if kind in ('sequence', 'registered') else keys}"
+    )
     raise InputError(f"'{path}' is {found}, but the engine was compiled for {expected}")
 
 
@@ -127,11 +138,19 @@ def _constructor(tree: Tree) -> Callable[[list[object]], object]:
         warnings.warn(f"cannot import {module}.{name}: results use a {what} for it", stacklevel=2)
     if kind == "namedtuple":
         return lambda values: cls(*values)
+    if kind == "registered" and (node := _registration(cls)):
+        return lambda values: node.unflatten_fn(values, tree["context"])
     if kind == "record":
         return lambda values: cls(**dict(zip(keys, values, strict=True)))
     if kind == "mapping":
         return lambda values: cls(zip(keys, values, strict=True))
     return lambda values: cls(values)
+
+
+def _registration(cls: type) -> Any:
+    """How PyTorch takes a class apart, if it is imported and has been told."""
+    pytree = sys.modules.get("torch.utils._pytree")
+    return pytree and pytree.SUPPORTED_NODES.get(cls)
 
 
 def _import_container(module: str, name: str) -> type | None:
@@ -141,7 +160,9 @@ def _import_container(module: str, name: str) -> type | None:
     except (ImportError, AttributeError):
         return None
     if isinstance(found, type) and (
-        issubclass(found, tuple | list | dict) or dataclasses.is_dataclass(found)
+        issubclass(found, tuple | list | dict)
+        or dataclasses.is_dataclass(found)
+        or _registration(found)
     ):
         return found
     return None

@@ -56,7 +56,7 @@ class _Side:
         self._state = {name: operator.attrgetter(name)(module) for name in interface.state}
         self.written = [(x, x.detach().clone()) for x in (*self._inputs, *self._state.values())]
 
-    def first_results(self) -> list[object]:
+    def first_results(self) -> list[Any]:
         with trial_run(self._module, self._device):
             results = pytree.tree_leaves(self._call())
             state = [operator.attrgetter(name)(self._module) for name in self._state]

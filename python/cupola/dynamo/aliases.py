@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-Finish = Callable[[Sequence[Any], Sequence[Any]], Any]
+Finish = Callable[[Any, Sequence[Any]], Any]
 
 
 def separate(graph: fx.Graph) -> tuple[list[tuple[fx.Node, list[int] | None]], Finish]:
@@ -64,7 +64,8 @@ class _Tail:
             order = self.computed[node] = _memory_order(example_of(node))
             if order is None:
                 return value
-            return self.graph.call_method("permute", (value, sorted(order, key=order.__getitem__)))
+            inverse = [order.index(axis) for axis in range(len(order))]
+            return self.graph.call_method("permute", (value, inverse))
         for operand in node.all_input_nodes:  # An in-place op has done its work.
             if self._bases.get(operand) is base and _is_same_view(node, operand):
                 return self._value_of(operand)
@@ -82,7 +83,7 @@ def _bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         value = example_of(node)
         tensor = value[0] if isinstance(value, tuple | list) and value else value
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
-            storage = StorageWeakRef(tensor.untyped_storage())
+            storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
             if tensor is value:
                 first.setdefault(storage, node)
             if storage in first:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from cupola import formula
+from cupola import formula, memory
 from cupola.compiler import compile
 from cupola.divided import solve_sizes
 from cupola.dynamo import aliases
@@ -20,6 +20,13 @@ _MOST_VARIANTS = 8
 _MOST_KEYS = 1024
 
 _Call = Callable[[Sequence[Any]], Any]
+
+
+class _SharedMemoryError(Exception):
+    """A call writes to one of two views of a tensor, which the user never passed as such."""
+
+    def __init__(self, reason: InputError) -> None:
+        self.reason = reason
 
 
 class CompiledGraph:
@@ -41,6 +48,9 @@ class CompiledGraph:
         call = self._calls.get(self._key(arguments)) or self._choose(arguments)
         try:
             return call(arguments)
+        except _SharedMemoryError as error:
+            self._give_way(error.reason)
+            return self._run_in_pytorch(arguments)
         except ThawError as thaw:
             with self._lock:
                 self._thawed |= thaw.positions
@@ -56,9 +66,7 @@ class CompiledGraph:
             try:
                 call = self._variant_for(arguments)
             except (InputError, UnsupportedError) as error:
-                if not self._options["fallback"]:
-                    raise
-                warnings.warn(f"This graph runs in PyTorch, since {error}", stacklevel=2)
+                self._give_way(error)
                 self._is_given_up = True
                 call = self._run_in_pytorch
             if len(self._calls) >= _MOST_KEYS:
@@ -83,6 +91,11 @@ class CompiledGraph:
         compiled = compile(model, roles.inputs(arguments), dynamic_shapes=shapes, **self._options)
         self._variants.append(_Variant(roles, compiled._executor, arguments, self._finish))
         return self._variants[-1].run
+
+    def _give_way(self, reason: Exception) -> None:
+        if not self._options["fallback"]:
+            raise reason
+        warnings.warn(f"A graph runs in PyTorch, outside the engine: {reason}", stacklevel=2)
 
     def _run_in_pytorch(self, arguments: Sequence[Any]) -> Any:
         return self._source.forward(*arguments)
@@ -113,5 +126,10 @@ class _Variant:
 
     def run(self, arguments: Sequence[Any]) -> Any:
         run, pack = self._frozen.engine_for(arguments)
-        state = [arguments[index] for index in self._state]
-        return self._finish(pack(run(*self._roles.inputs(arguments), *state)), arguments)
+        tensors = self._roles.inputs(arguments) + [arguments[index] for index in self._state]
+        try:
+            return self._finish(pack(run(*tensors)), arguments)
+        except InputError as error:
+            if memory.find_overlap(tensors, self._interface.all_written()):
+                raise _SharedMemoryError(error) from None
+            raise

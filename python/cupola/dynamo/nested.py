@@ -32,9 +32,9 @@ def _call_between_graphs(
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _operator_for(handle: str) -> str:
     interface = EXECUTORS[handle].interface
-    inputs = range(len(interface.input_dtypes))
-    access = "".join("w" if index in interface.written else "r" for index in inputs)
-    return _define(access + "w" * len(interface.state), len(interface.output_dtypes))
+    count, written = len(interface.input_dtypes) + len(interface.state), interface.all_written()
+    access = "".join("w" if index in written else "r" for index in range(count))
+    return _define(access, len(interface.output_dtypes))
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import fx
@@ -79,6 +79,7 @@ class _Walk:
                 self._values[node] = builder.add("input", (), out.dtype, out.shape, index=index)
             except UnsupportedError as reason:
                 self._obstacles[node] = str(reason)
+                builder.add("input", index=index)  # Holds its place.
         for node in part.nodes:
             self._visit(node)
 
@@ -107,7 +108,7 @@ class _Walk:
     def _lower(self, node: fx.Node) -> Any:
         op, traced = node.target, node.meta.get("val")
         if op is operator.getitem:
-            results, index = self._operand(node.all_input_nodes[0]), node.args[1]
+            results, index = self._operand(node.all_input_nodes[0]), cast(int, node.args[1])
             if index >= len(results):
                 raise UnsupportedError(f"its result {index}")
             return self._conform(results[index], node)
@@ -195,7 +196,7 @@ def _why_absent(op: object) -> str:
     if op.namespace not in ("aten", "prims"):
         return "a custom op"
     if torch.Tag.nondeterministic_seeded in op.tags:
-        hint = ": call model.eval() to turn dropout off" if "dropout" in op.name() else ""
+        hint = ": call model.eval() to turn dropout off" if "dropout" in str(op) else ""
         return f"a random op{hint}"
     if torch.Tag.dynamic_output_shape in op.tags:
         return "a size that depends on data"

@@ -76,6 +76,16 @@ def live_nodes(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node in live]
 
 
+def is_random(node: fx.Node) -> bool:
+    """Dropout, and the layers that have it built in, are not if it is off."""
+    op = node.target
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    return all(given.get(name, True) for name in ("dropout", "dropout_p", "train", "training"))
+
+
 def is_direct(graph: fx.Graph) -> bool:
     """Whether a graph can be lowered as it is, with no decomposition."""
     return all(

@@ -1,0 +1,41 @@
+"""The examples that run language models, with their real weights from the Hugging Face hub."""
+
+import importlib
+import re
+
+import pytest
+
+hub = pytest.importorskip("huggingface_hub")
+pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    def run(name, *arguments):
+        example = importlib.import_module(f"examples.{name}")
+        try:
+            hub.hf_hub_download(example.MODEL, "config.json")
+        except hub.errors.LocalEntryNotFoundError:
+            pytest.skip("the Hugging Face hub cannot be reached")
+        monkeypatch.setattr("sys.argv", [name, *arguments])
+        example.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_embeddings_over_varying_batch_and_length(run_example):
+    sentences = [f"Invoice {number} is overdue." for number in range(32)]
+    sentences += ["Rain " * 300, "A kitten dozes on the windowsill."]
+    output = run_example("embed", "Where is the cat?", *sentences)
+    calls = re.findall(r"(\d+) x (\d+) tokens: at most (\S+)", output)
+    assert [count for count, _, _ in calls] == ["1", "32", "2"]
+    assert calls[-1][1] == "256"
+    assert max(float(distance) for _, _, distance in calls) < 1e-5
+    assert re.search(r"Where is the cat\?\n +\S+ +A kitten", output)
+
+
+def test_generation_gives_eagers_greedy_tokens(run_example):
+    output = run_example("generate", "My favourite city is", "--tokens", "12")
+    assert "They are the same as eager's greedy tokens." in output
+    assert re.search(r"My favourite city is( \S+){5}", output)
