@@ -14,7 +14,7 @@ SYMBOLS = {name: Size.symbol(name, low, high) for name, (low, _, high) in RANGES
 
 
 def random_step(rng, x, shape):
-    """A call on %x, its result's shape, and a function of `x` and that shape which does the same."""
+    """A call on %x, its result's shape, and the same as a function of `x` and that shape."""
     axis, rank = rng.randrange(len(shape)), len(shape)
     order = rng.sample(range(rank), rank)
 
