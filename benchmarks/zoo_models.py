@@ -214,7 +214,7 @@ def t5(library: Any, small: bool) -> nn.Module:
     model = redraw(library.T5ForConditionalGeneration(config))
     for name, parameter in model.named_parameters():
         if name.endswith(".q.weight"):  # T5 leaves the scaling of scores to these.
-            parameter /= config.d_kv**0.5
+            parameter.div_(config.d_kv**0.5)
     return Adapter(model, lambda model, ids, reply: model(ids, decoder_input_ids=reply).logits)
 
 

@@ -123,9 +123,8 @@ def _run_together(samples, device):
     verdicts = []
     for index, (sample, result) in enumerate(zip(samples, results, strict=True)):
         left = [each for each in compiled.report.fallbacks if each.module in ("", str(index))]
-        is_defined = sample.op.name not in _UNDEFINED and not any(
-            "random" in x.reason for x in left
-        )
+        is_random = any("random" in each.reason or "dropout" in each.reason for each in left)
+        is_defined = sample.op.name not in _UNDEFINED and not is_random
         if fault := _fault(sample, result, is_defined):
             verdicts.append(sample.verdict(WRONG, fault))
         elif left:
