@@ -48,7 +48,8 @@ void add_splits(const Problem& problem, const Program& program, std::vector<Prop
   const Mapping likeliest = unsplit[0].config;
   const int64_t rows_a_block =
       likeliest.threads / likeliest.team * (likeliest.along_columns ? 1 : likeliest.width);
-  const double share = static_cast<double>(rows / rows_a_block + 1) / multiprocessors;
+  const int64_t busy = rows / rows_a_block + 1;
+  const double share = static_cast<double>(busy) / problem.target.multiprocessors;
   const double lost = roofline(problem) * (1 / (kLoneBlockSpeedup * share) - 1);
   if (rows == 0 || columns < 2 * kShortestPart || lost < 0.5 * kLaunchMicroseconds) return;
 
