@@ -171,6 +171,12 @@ def test_recurrent_layer(kind, device):
     check(Twice(RECURRENT[kind]()), [randn(3, 2, 6)], device, precision="fp32")
 
 
+@pytest.mark.filterwarnings("ignore:.*_flat_weights", "ignore:.*LeafSpec:FutureWarning")
+def test_lstm_exported_by_the_user():
+    model, inputs = RECURRENT["lstm"]().eval(), (randn(3, 2, 6),)
+    assert_matches(build(torch.export.export(model, inputs), inputs), model, inputs)
+
+
 @torch.no_grad()
 def test_recurrent_layer_over_a_dynamic_length(device):
     model = RECURRENT["lstm"]().eval().to(device)
@@ -205,3 +211,28 @@ def test_dynamic_sizes(device):
     compiled = build(model, [sizes, weight], precision="fp32")
     for shape in [(2, 3, 6, 8), (1, 3, 4, 5), (3, 3, 7, 9), (1, 3, 20, 13)]:
         assert_matches(compiled, model, [randn(shape, device=device), weight], precision="fp32")
+
+
+def test_forms_that_only_other_tracers_emit():
+    aten, prims, attend = torch.ops.aten, torch.ops.prims, F.scaled_dot_product_attention
+
+    def spelled(q, k, bias):
+        return [
+            aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True)[0],
+            aten._scaled_dot_product_flash_attention_for_cpu(q, k, k, attn_mask=bias)[0],
+            aten._scaled_dot_product_efficient_attention(q, k, k, bias, False, scale=0.5)[0],
+            aten._scaled_dot_product_cudnn_attention(q, k, k, None, False, is_causal=True)[0],
+            prims.div(prims.broadcast_in_dim(prims.sum(q, [1, 3]), q.shape, [0, 2]), k),
+        ]
+
+    def plain(q, k, bias):
+        return [
+            attend(q, k, k, is_causal=True),
+            attend(q, k, k, bias),
+            attend(q, k, k, bias, scale=0.5),
+            attend(q, k, k, is_causal=True),
+            q.sum((1, 3), keepdim=True) / k,
+        ]
+
+    inputs = randn(2, 3, 8, 16), randn(2, 3, 8, 16), randn(2, 3, 8, 8)
+    assert_matches(build(Function(spelled), inputs), Function(plain), inputs)

@@ -93,7 +93,7 @@ def is_direct(graph: fx.Graph) -> bool:
         or node.target is operator.getitem
         or node.target in ANNOTATIONS
         or isinstance(node.meta.get("val"), torch.SymInt)
-        or find_lowering(node)
+        or (find_lowering(node) and not _is_mistraced(node))
         for node in live_nodes(graph)
     )
 
@@ -102,6 +102,11 @@ def has_effect(node: fx.Node) -> bool:
     # A higher-order op, such as a no_grad block, may hold any effect.
     nested = isinstance(node.target, torch._ops.HigherOrderOperator)
     return nested or node.is_impure(impure_random=False)
+
+
+def _is_mistraced(node: fx.Node) -> bool:
+    """PyTorch 2.11 exports an LSTM's last states with an axis too many. A second trace mends it."""
+    return node.target is aten.lstm.input and node.meta["val"][1].dim() != 3
 
 
 def _pure_twin(op: OpOverload) -> OpOverload | None:
