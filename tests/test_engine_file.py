@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import xxhash
-from harness import Function, build
+from harness import build
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn, randn
@@ -122,10 +122,8 @@ def test_weights_that_engines_share_are_stored_once(tmp_path):
 def test_loading_holds_one_copy_of_the_weights(tmp_path):
     """Set CUPOLA_TEST_WEIGHTS_MIB to 4500 to pass 4 GiB, which needs 16 GiB of memory."""
     rows = int(os.environ.get("CUPOLA_TEST_WEIGHTS_MIB", 192)) * 256
-    tables = nn.ModuleList(nn.Embedding(rows // 8, 1024) for _ in range(8))
-    model = Function(lambda ids: sum(table(ids) for table in tables))
-    model.tables, path = tables, tmp_path / "large.cupola"
-    ids = torch.tensor([0, rows // 8 - 1])
+    model, path = nn.Embedding(rows, 1024), tmp_path / "large.cupola"
+    ids = torch.tensor([0, rows - 1])
     cupola.save(build(model, [ids]), path)
     weights = rows * 4096
     assert weights < path.stat().st_size < weights + 2**20

@@ -27,7 +27,7 @@ class Classifier:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    @serve.batch(max_batch_size=MOST_IMAGES, batch_wait_timeout_s=0.005)
+    @serve.batch(max_batch_size=MOST_IMAGES, batch_wait_timeout_s=0.005)  # type: ignore[untyped-decorator]
     async def __call__(self, images: list[Pixels]) -> list[dict[str, Any]]:
         # A call releases the GIL, so the next batch gathers meanwhile.
         return await asyncio.to_thread(classify, self.model, np.stack(images))

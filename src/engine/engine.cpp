@@ -9,7 +9,7 @@
 namespace cupola {
 namespace {
 
-/// Reads stored tensors for an Executable. A mapped one leaves memory when the next is asked for,
+/// Reads stored tensors for an Executable. A mapped one leaves memory whenever one is asked for,
 /// so that loading never holds a second copy of them all.
 class Reader {
  public:

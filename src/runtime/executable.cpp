@@ -21,6 +21,16 @@ bool can_fault(const Plan& plan) {
   });
 }
 
+/// Asks for the tensor anew for each piece, so that a mapped one can leave memory as it goes.
+void upload(Device& device, std::byte* to, const Executable::Stored& stored,
+            const std::string& name) {
+  constexpr size_t kPiece = size_t{16} << 20;
+  for (size_t done = 0, size = stored(name).size(); done < size; done += kPiece) {
+    const std::string_view piece = stored(name).substr(done, kPiece);
+    device.copy(to + done, piece.data(), std::ssize(piece));
+  }
+}
+
 }  // namespace
 
 Executable::Executable(Plan plan, Binaries binaries, Device& device, const Stored& stored)
@@ -58,7 +68,7 @@ void Executable::replace_weights(const Stored& stored) {
     const Weight& weight = plan_.weights[i];
     std::byte* place = weights_.get() + weight_offsets_[i];
     if (!weight.pack) {
-      device_.copy(place, stored(weight.sources[0]).data(), weight.bytes);
+      upload(device_, place, stored, weight.sources[0]);
       continue;
     }
     std::vector<void*> sources;
@@ -67,7 +77,7 @@ void Executable::replace_weights(const Stored& stored) {
       const std::string_view bytes = stored(name);
       sources.push_back(staging ? next : static_cast<void*>(const_cast<char*>(bytes.data())));
       if (!staging) continue;
-      device_.copy(next, bytes.data(), std::ssize(bytes));
+      upload(device_, next, stored, name);
       next += aligned(std::ssize(bytes));
     }
     std::vector<void*> operands;
