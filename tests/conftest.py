@@ -1,5 +1,6 @@
 """What every test shares: a `device` to run on, a seed, and a cache of its own."""
 
+import json
 import os
 
 import pytest
@@ -36,3 +37,19 @@ def _cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tried(tmp_path, monkeypatch):
+    """Gives the candidates that were timed or rejected since it was last called."""
+    monkeypatch.setenv("CUPOLA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUPOLA_DUMP", str(tmp_path / "dump"))
+
+    def take():
+        candidates = []
+        for path in (tmp_path / "dump").glob("*.tuning.json"):
+            candidates += json.loads(path.read_text())["candidates"]
+            path.unlink()
+        return candidates
+
+    return take

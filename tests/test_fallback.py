@@ -180,6 +180,13 @@ def test_custom_op_that_writes(device, tmp_path):
         torch.testing.assert_close(compiled(x, counter), (x.sin() + 1) * count)
 
 
+def test_checks_that_ops_make_are_kept():
+    x = torch.eye(3)
+    compiled = check(lambda x: torch.linalg.cholesky(x * 2) + 1, [x], "cpu")
+    with pytest.raises(torch.linalg.LinAlgError, match="not positive-definite"):
+        compiled(-x)
+
+
 def test_random_ops_draw_what_eager_draws(device):
     def function(x):
         late = torch.bernoulli(x.sigmoid())

@@ -66,7 +66,8 @@ def test_trap(name, device, tmp_path):
         state = [key for key, _ in fresh.named_buffers()]
         eager, structure = pytree.tree_flatten(observe(model, calls, state, device))
     for key, buffer in model.named_buffers():
-        assert key in state or torch.equal(buffer.cpu(), before[key]), f"{key} is not state"
+        is_state = any(buffer is model.get_buffer(each) for each in state)
+        assert is_state or torch.equal(buffer.cpu(), before[key]), f"{key} is not state"
     wide = case.make()[0].double()
     truth = (
         eager

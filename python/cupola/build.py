@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from cupola import _core, capture, describe, memory
+from cupola import _core, describe, memory
+from cupola.decompose import decompose
 from cupola.errors import InputError, UnsupportedError
 from cupola.executor import Executor
 from cupola.inputs import Arguments, Example
@@ -47,7 +48,7 @@ def build(
     signature = describe.signature_of(program, model)
     examples = _examples(signature, arguments)
 
-    program = capture.decompose(program, arguments.device, options)
+    program = decompose(program, arguments.device, options)
     traced = Traced(program)
     _refuse_hidden_strides(traced, examples)
     sizes = Sizes(program, [node.meta["val"] for node in traced.inputs], examples)

@@ -1,4 +1,4 @@
-"""Turns a model into an exported program made of ops that have lowerings."""
+"""Turns a model into an exported program."""
 
 import inspect
 import traceback
@@ -8,25 +8,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import fx, nn
-from torch._ops import OpOverload
+from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import lower, memory, whole_range
+from cupola import lower, whole_range
 from cupola.assignments import assignments_as_writes
 from cupola.errors import Error, InputError, UnsupportedError
 from cupola.inputs import Arguments
-from cupola.lower.origin import place, user_line
-from cupola.lower.registry import is_random
-from cupola.options import Options
+from cupola.lower.origin import user_line
 from cupola.state import export_settings, trial_run
 
 # Export takes a size of 0 or 1 for a constant. This one is clear of both even after `size - 1`.
 _TRACED_SIZE = 3
-
-# In training mode these update running statistics, though their schemas do not say so.
-_NORMS = (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
 
 
 def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
@@ -42,7 +36,7 @@ def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> Expor
         _grow_unit_axes(model, args, kwargs, dynamic_shapes)
 
     def trace() -> ExportedProgram:
-        with _tracing(), trial_run(model, arguments.device), assignments_as_writes(model):
+        with tracing(), trial_run(model, arguments.device), assignments_as_writes(model):
             shapes = ranges or dynamic_shapes
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
 
@@ -54,74 +48,8 @@ def export(model: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> Expor
     return program
 
 
-def decompose(program: ExportedProgram, device: torch.device, options: Options) -> ExportedProgram:
-    """Rewrites ops that have no lowering into ones that do, and mutation into plain values.
-
-    That traces the model again, at twice the cost of export, so it is done only where needed.
-    Under autocast it always is, as only this trace records the casts.
-    """
-    updating = [node for node in program.graph.nodes if _updates_statistics(node)]
-    for node in updating:
-        if node.target is torch.ops.aten.instance_norm.default:  # Decomposing loses the update.
-            raise UnsupportedError(
-                f"the instance norm at {place(node)} is in training mode: call model.eval() first"
-            )
-    if lower.is_direct(program.graph) and not (updating or torch.is_autocast_enabled(device.type)):
-        return program
-    table = lower.decomposition_table()
-    kept = set().union(*options.torch_executed_ops.values())
-    if any(map(is_random, program.graph.nodes)):  # A decomposition would draw other numbers.
-        kept.update(filter(_only_draws, table))
-    for op in kept:
-        if op in table:
-            del table[op]
-    try:
-        oblivious = whole_range.mode_of(program)
-        with _tracing(), oblivious, torch.no_grad(), _idle_dropout_as_alias(program.graph):
-            program = program.run_decompositions(table)
-    except Exception as error:
-        cause = _shared_buffers(program) or _brief(error)
-        raise UnsupportedError(f"PyTorch cannot decompose the model: {cause}") from error
-    return program
-
-
-def _shared_buffers(program: ExportedProgram) -> str | None:
-    """A likely reason for a failure, as PyTorch cannot follow a write to either of two such."""
-    stored = {**program.constants, **program.state_dict}
-    names = list({id(stored[x]): x for x in program.graph_signature.buffers}.values())
-    pair = memory.find_overlap([stored[name] for name in names], range(len(names)))
-    return pair and (
-        f"its buffers '{names[pair[0]]}' and '{names[pair[1]]}' share memory. Keep one, and take "
-        "views of it in forward"
-    )
-
-
-def _only_draws(op: OpOverload) -> bool:
-    """Whether an op is random, and not a layer with dropout in it."""
-    has_dropout = any(each.name.startswith(("dropout", "train")) for each in op._schema.arguments)
-    return torch.Tag.nondeterministic_seeded in op.tags and not has_dropout
-
-
-def _updates_statistics(node: fx.Node) -> bool:
-    return node.target in _NORMS and node.args[3] is not None and bool(node.args[5])
-
-
 @contextmanager
-def _idle_dropout_as_alias(graph: fx.Graph) -> Iterator[None]:
-    """PyTorch decomposes it to a copy where eager makes none, which would hide a later write."""
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default)
-    idle = {node: node.args for node in nodes if not all(node.args[1:])}
-    for node, args in idle.items():
-        node.target, node.args = torch.ops.aten.alias.default, args[:1]
-    try:
-        yield
-    finally:
-        for node, args in idle.items():
-            node.target, node.args = torch.ops.aten.dropout.default, args
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
+def tracing() -> Iterator[None]:
     with export_settings(), lower.recurrent_layers_traced_whole(), warnings.catch_warnings():
         # PyTorch trips over its own deprecation when it copies a program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
@@ -198,17 +126,17 @@ def _explain(error: Exception, model: nn.Module, arguments: Arguments) -> Except
             )
             torch.func.functional_call(model, buffers, args, kwargs)
     except Exception as eager_error:
-        return InputError(f"the model itself fails on these inputs: {_brief(eager_error)}")
+        return InputError(f"the model itself fails on these inputs: {brief(eager_error)}")
     if "Cache" in str(error) and "output" in str(error):
         return UnsupportedError(
             "the model returns a cache object, which torch.export cannot capture: pass "
-            f"use_cache=False, or keep a static cache in buffers ({_brief(error)})"
+            f"use_cache=False, or keep a static cache in buffers ({brief(error)})"
         )
     if any(word in str(error) for word in ("dynamic_shapes", "Constraints violated", "Dim.")):
         return InputError(f"the dynamic shapes do not fit the model: {error}")
-    return UnsupportedError(f"torch.export cannot capture the model: {_brief(error)}")
+    return UnsupportedError(f"torch.export cannot capture the model: {brief(error)}")
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"

@@ -121,7 +121,11 @@ def _verify(
     compiled: CompiledModule, model: nn.Module | ExportedProgram, arguments: Arguments, built: Built
 ) -> None:
     """Adds the comparison with eager PyTorch to the report."""
-    eager = model.module() if isinstance(model, ExportedProgram) else model
+    try:
+        eager = model.module() if isinstance(model, ExportedProgram) else model
+    except RuntimeError as error:  # As for a decomposed program that writes to `input`.
+        compiled.report.notices.append(f"Not verified: PyTorch cannot run the program: {error}")
+        return
     try:
         comparison = compare(compiled, eager, arguments)
     except (torch.OutOfMemoryError, MemoryError):

@@ -50,7 +50,7 @@ class Interpreter:
         inputs, outputs = routine["inputs"], self._getter(routine["outputs"])
         steps, needed = [], set(_values_in(routine["outputs"]))
         for step in reversed(routine["steps"]):
-            spent = set(_values_in([step["args"], list(step.get("kwargs", {}).values())])) - needed
+            spent = set(_values_in([step["args"], {"dict": step.get("kwargs", {})}])) - needed
             needed |= spent
             steps.append((self._step(step), spent))
         steps.reverse()
@@ -73,11 +73,10 @@ class Interpreter:
                 zip(names, engine(*args(values, sizes)), strict=True)
             )
         function, name = _find(step["call"]), step["result"]
-        keywords = [(key, self._getter(each)) for key, each in step["kwargs"].items()]
+        kwargs = self._getter({"dict": step["kwargs"]})
 
         def call(values: _Values, sizes: Sizes) -> None:
-            kwargs = {key: get(values, sizes) for key, get in keywords}
-            values[name] = function(*args(values, sizes), **kwargs)
+            values[name] = function(*args(values, sizes), **kwargs(values, sizes))
 
         return call
 
@@ -89,6 +88,9 @@ class Interpreter:
             case {"tuple": items}:
                 listed = self._getter(items)
                 return lambda values, sizes: tuple(listed(values, sizes))
+            case {"dict": entries}:
+                listed = self._getter(list(entries.values()))
+                return lambda values, sizes: dict(zip(entries, listed(values, sizes), strict=True))
             case {"value": name}:
                 return lambda values, _: values[name]
             case {"size": size}:
@@ -126,6 +128,8 @@ def _values_in(argument: Any) -> Iterator[str]:
         case [*items] | {"tuple": items}:
             for item in items:
                 yield from _values_in(item)
+        case {"dict": entries}:
+            yield from _values_in(list(entries.values()))
 
 
 def _find(name: str) -> Any:

@@ -14,7 +14,7 @@ of `interpreter.FUNCTIONS`. An argument is None, a bool, an int, a str, a list, 
     {"carrier": symbol}   an empty tensor of shape [0, symbol], which tells an engine that size
     {"device": name}      with None for the engines' own
     {"torch": name}       a dtype, a layout or a memory format
-    {"float": text}, {"complex": text}, {"tuple": [argument]}
+    {"float": text}, {"complex": text}, {"tuple": [argument]}, {"dict": {key: argument}}
     {"op": function}, {"routine": routine}    what a higher-order op calls
 """
 
@@ -98,6 +98,8 @@ class _Writer:
                 return [self.encode(each) for each in value]
             case tuple():
                 return {"tuple": [self.encode(each) for each in value]}
+            case dict() if all(isinstance(key, str) for key in value):
+                return {"dict": {key: self.encode(each) for key, each in value.items()}}
             case torch.device():
                 return {"device": None if self.is_home(value) else str(value)}
             case torch.dtype() | torch.layout() | torch.memory_format():

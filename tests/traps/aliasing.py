@@ -223,3 +223,18 @@ def writes_on_both_sides_of_pytorch():
             return early, old, self.total[0]
 
     return call(Net(), torch.randn(3, 6), torch.randn(6, 3).t())
+
+
+@case(exact=True)
+def buffer_with_two_names():
+    """One stateful layer is in the model twice, so it counts twice at each call."""
+
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            return x * self.calls.add_(1)
+
+    return call(nn.Sequential(*[Counter()] * 2), torch.randn(3))
