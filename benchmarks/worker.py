@@ -56,6 +56,8 @@ def work(job: Job, scratch: Path, parent: Connection) -> None:
     """
     faulthandler.enable()
     os.environ["CUDA_CACHE_PATH"] = str(scratch / "cuda-cache")  # NVRTC caches there too.
+    if limits := WORKLOADS[job.workload].limits:
+        os.environ["CUPOLA_LIMITS"] = limits
     if job.prebuild_seconds:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     try:

@@ -5,7 +5,7 @@ would hide a wrong kernel. Model libraries are imported on use, as each takes se
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -22,6 +22,8 @@ class Workload:
     draw: Callable[[int, torch.device], Inputs]
     batch: int = 1
     dtype: torch.dtype = torch.float16
+    limits: str | None = None
+    """An older architecture, whose features and shared memory Cupola must keep to."""
 
     def model(self) -> nn.Module:
         """In float32 on the CPU, with the same weights every time."""
@@ -144,11 +146,26 @@ def torchvision_convnet(name: str) -> nn.Module:
     return calibrate_batch_norms(get_model(name))
 
 
-def repvgg_a2() -> nn.Module:
+def repvgg_a2_as_trained() -> nn.Module:
     from timm.models import create_model
+
+    return calibrate_batch_norms(create_model("repvgg_a2"))
+
+
+def repvgg_a2() -> nn.Module:
     from timm.utils.model import reparameterize_model
 
-    return reparameterize_model(calibrate_batch_norms(create_model("repvgg_a2")))
+    return reparameterize_model(repvgg_a2_as_trained())
+
+
+def convnext_tiny() -> nn.Module:
+    from torchvision.models import get_model
+
+    model = scale_weights(get_model("convnext_tiny"), lambda name: 1.0)
+    for name, parameter in model.named_parameters():
+        if name.endswith("layer_scale"):  # It starts at 1e-6, which would hide every block.
+            parameter.uniform_(0.2, 0.4)
+    return model
 
 
 def vit_b_16() -> nn.Module:
@@ -185,6 +202,17 @@ WORKLOADS = {
     "vit_b_16": Workload(vit_b_16, images),
     "resnet50_b64": Workload(partial(torchvision_convnet, "resnet50"), images, batch=64),
     "bert_base_b32": Workload(bert_base, token_ids, batch=32),
+    "repvgg_a2_trained": Workload(repvgg_a2_as_trained, images),
+    "efficientnet_b0": Workload(partial(torchvision_convnet, "efficientnet_b0"), images),
+    "mobilenet_v3_large": Workload(partial(torchvision_convnet, "mobilenet_v3_large"), images),
+    "convnext_tiny": Workload(convnext_tiny, images),
+    "resnet50_b4_300": Workload(
+        partial(torchvision_convnet, "resnet50"), partial(images, height=300, width=300), batch=4
+    ),
+}
+WORKLOADS |= {
+    f"{name}_portable": replace(WORKLOADS[name], limits="sm_89")
+    for name in ("mobilenet_v2", "resnet50", "bert_base")
 }
 
 CPU_WORKLOADS = ("resnet50", "bert_base")

@@ -71,6 +71,124 @@ def batched(seed):
     return Product(), [a.mT.contiguous() if turn_a else a, b.mT.contiguous() if turn_b else b]
 
 
+class Block(nn.Module):
+    """Layers on a channels-last image, with the input added where it fits."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x):
+        y = self.layers(x.movedim(-1, 1)).movedim(1, -1)
+        return y + x if y.shape == x.shape else y
+
+
+def activation(draw, channels):
+    kinds = [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU, nn.Identity, lambda: nn.PReLU(channels)]
+    return draw.choice(kinds)()
+
+
+def stem(seed):
+    draw = random.Random(seed)
+    layer = nn.Conv2d(
+        draw.choice([1, 3, 3, 4]),
+        draw.choice([10, 32, 64, 96]),
+        kernel_size=[draw.choice([2, 3, 7]) for _ in range(2)],
+        stride=[draw.choice([1, 2, 2, 4]) for _ in range(2)],
+        padding=[draw.choice([0, 1, 3]) for _ in range(2)],
+        dilation=[draw.choice([1, 1, 2]), 1],
+    )
+    x = randn(draw.choice([1, 2]), layer.in_channels, draw.randint(20, 70), draw.randint(20, 70))
+    return nn.Sequential(layer, activation(draw, layer.out_channels)), [x]
+
+
+def inverted_residual(seed):
+    """By the seed's last two bits: with the expansion or not, and with the projection or not."""
+    draw = random.Random(seed)
+    wide = draw.choice([24, 72, 96, 240, 576])
+    narrow = draw.choice([3, 16, 24, 40, 96]) if seed & 1 else wide
+    window, dilation = draw.choice([(3, 1), (3, 1), (5, 1), (7, 1), (3, 2), ((1, 4), 1)])
+    stride = draw.choice([1, 1, 2, (1, 3)])
+    layers = []
+    if seed & 1:
+        first = (3, 2, 1) if narrow == 3 else (1,)
+        layers += [nn.Conv2d(narrow, wide, *first), activation(draw, wide)]
+    if draw.random() < 0.3:
+        layers.append(nn.ZeroPad2d((0, 1, 2, 1)))
+    padding = draw.choice([0, 1, 1, 2])
+    layers += [nn.Conv2d(wide, wide, window, stride, padding, dilation, groups=wide)]
+    layers.append(activation(draw, wide))
+    if seed & 2:
+        layers.append(nn.Conv2d(wide, draw.choice([narrow, narrow, 10, 64]), 1))
+    x = randn(draw.choice([1, 2]), draw.randint(14, 30), draw.randint(14, 37), narrow)
+    return Block(*layers), [x]
+
+
+def gate(seed):
+    """Squeeze and excite, or for seeds that three divides just its two layers."""
+    draw = random.Random(seed)
+    channels, hidden = draw.choice([16, 72, 480, 1152]), draw.choice([4, 10, 48])
+
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(
+                nn.Conv2d(channels, hidden, 1),
+                activation(draw, hidden),
+                nn.Conv2d(hidden, channels, 1),
+                nn.Hardsigmoid(),
+            )
+
+        def forward(self, x):
+            x = x.movedim(-1, 1)
+            return self.layers(x.mean((2, 3), keepdim=True) if seed % 3 else x).movedim(1, -1)
+
+    image = [draw.randint(3, 14) if seed % 3 else 1 for _ in range(2)]
+    return Gate(), [randn(draw.choice([1, 3]), *image, channels) + randn(channels)]
+
+
+def normed(seed):
+    """Odd seeds keep the normalised rows too. Some rows lie far from zero."""
+    draw = random.Random(seed)
+    width = draw.choice([48, 96, 320, 768])
+    norm = draw.choice([nn.LayerNorm, nn.LayerNorm, nn.RMSNorm])(width, eps=1e-5)
+    for parameter in norm.parameters():
+        parameter.add_(randn(width) / 4)
+
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.layer = norm, nn.Linear(width, draw.choice([50, 96, 264]))
+
+        def forward(self, x):
+            y = self.norm(x)
+            return (F.gelu(self.layer(y)), y)[: 1 + seed % 2]
+
+    rows = draw.choice([1, 3]), draw.choice([7, 30, 64, 197])
+    return Normed(), [randn(*rows, width) + 30 * randn(*rows, 1) ** 3 / 8]
+
+
+def siblings(seed):
+    """Projections of separate inputs, or for odd seeds a strided block's two convolutions."""
+    draw = random.Random(seed)
+    width = draw.choice([64, 136, 512])
+
+    class Projections(nn.ModuleList):
+        def forward(self, *xs):
+            return [layer(x).relu() for layer, x in zip(self, xs, strict=True)]
+
+    class Branches(nn.ModuleList):
+        def forward(self, x):
+            return [layer(x.movedim(-1, 1)).movedim(1, -1) for layer in self]
+
+    if seed % 2:
+        layers = [nn.Conv2d(width, 96, 3, 2, 1), nn.Conv2d(width, 48, 1, 2)]
+        return Branches(layers), [randn(1, draw.randint(9, 30), 14, width)]
+    count = draw.choice([2, 3])
+    layers = [nn.Linear(width, draw.choice([96, 96, 264])) for _ in range(count)]
+    return Projections(layers), [randn(draw.choice([50, 64]), width) for _ in range(count)]
+
+
 def case(family, seed):
     torch.manual_seed(seed)
     with torch.no_grad():

@@ -7,57 +7,12 @@ import pytest
 import torch
 from harness import assert_matches, build, check, place
 from torch import nn, randn
+from tuning import assert_all_right
 
 import cupola
 
+
 pytestmark = pytest.mark.gpu
-DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-
-
-@pytest.fixture
-def tried(tmp_path, monkeypatch):
-    """Gives the candidates that were timed or rejected since it was last called."""
-    monkeypatch.setenv("CUPOLA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("CUPOLA_DUMP", str(tmp_path / "dump"))
-
-    def take():
-        candidates = []
-        for path in (tmp_path / "dump").glob("*.tuning.json"):
-            candidates += json.loads(path.read_text())["candidates"]
-            path.unlink()
-        return candidates
-
-    return take
-
-
-def assert_all_right(candidates):
-    """A library may refuse a problem, or drop a NaN. Nothing may be wrong, nor of ours fail."""
-    assert candidates
-    for candidate in candidates:
-        if candidate["tactic"] in ("cublaslt", "cudnn"):
-            assert candidate.get("rejected") != "wrong numbers", candidate
-        else:
-            assert "rejected" not in candidate, candidate
-
-
-@pytest.mark.parametrize(
-    ("family", "seed"),
-    [(products.convolution, seed) for seed in range(9)]
-    + [(family, seed) for family in (products.linear, products.batched) for seed in range(3)],
-)
-def test_every_candidate_for_a_product_is_right(family, seed, tried):
-    model, inputs = products.case(family, seed)
-    dtype = DTYPES[seed % 3]
-    if dtype == torch.float32:  # Eager may ignore TF32 on small layers, so it sets no bound.
-        model, inputs = model.cuda(), place(inputs, "cuda")
-        compiled = build(model, inputs, precision="tf32", optimization_level=2)
-        expected = model.double()(*place(inputs, "cuda", torch.float64))
-        torch.testing.assert_close(
-            compiled(*inputs), expected, check_dtype=False, rtol=2e-3, atol=2e-3
-        )
-    else:
-        check(model, inputs, "cuda", dtype, optimization_level=2)
-    assert_all_right(tried())
 
 
 def test_every_candidate_for_reductions_and_attention_is_right(tried):

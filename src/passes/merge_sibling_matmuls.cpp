@@ -3,6 +3,7 @@
 #include "ir/analysis.h"
 #include "ir/rewrite.h"
 #include "passes/passes.h"
+#include "passes/siblings.h"
 #include "passes/views.h"
 
 namespace cupola {
@@ -14,14 +15,6 @@ struct Projection {
   std::optional<Value> bias;
   Value result;
 };
-
-/// Copies constants that the old graph may define later than they are now needed.
-Value copy_constant(Rewriter& b, const Graph& old, Value value) {
-  if (value < b.current()) return b.mapped(value);
-  Values operands;
-  for (Value operand : old[value].operands) operands.push_back(copy_constant(b, old, operand));
-  return b.clone(old[value], operands);
-}
 
 /// The bias that `add` puts on `matmul`, if that is what it does.
 std::optional<Value> bias_of(const Graph& graph, Value add, Value matmul,

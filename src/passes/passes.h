@@ -37,15 +37,19 @@ Graph fold_scales(const Graph& graph, const PassContext& context);
 /// and value projections do.
 Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
 
+/// Puts the layers that read one input, and stay separate, next to each other, where one launch can
+/// take them all.
+Graph gather_siblings(const Graph& graph, const PassContext& context);
+
 /// Makes one convolution of the sum of two on one input, where one's window holds the other's, as
 /// in a RepVGG block.
 Graph merge_parallel_convolutions(const Graph& graph, const PassContext& context);
 
 /// Makes attention of matmul, scaling, softmax and matmul, so that the scores are never stored.
-/// A mask stops it: on a row with no key, softmax gives NaN where attention gives zeros.
+/// It takes in scalings, biases and masks, and finds the key and value heads that only repeat.
 Graph recognize_attention(const Graph& graph, const PassContext& context);
 
-/// Removes a constant attention mask that keeps everything.
+/// Removes a constant attention mask that keeps everything, or that is causal.
 Graph drop_idle_masks(const Graph& graph, const PassContext& context);
 
 /// Computes float32 matmuls, convolutions and attention in `context.precision`, much as

@@ -29,6 +29,7 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.
     CUPOLA_PASS(simplify),
     CUPOLA_PASS(merge_equal_values),
+    CUPOLA_PASS(gather_siblings),
 };
 #undef CUPOLA_PASS
 

@@ -37,12 +37,16 @@ Candidate plainest(const Region& region, const PlanOptions& options) {
   fail("no tactic takes this {}", region);
 }
 
-Fragment build(const Region& region, const Candidate& candidate, const PlanOptions& options) {
+const Tactic& tactic_of(const Candidate& candidate, const PlanOptions& options) {
   const auto tactic = std::ranges::find(options.backend.tactics, candidate.tactic, &Tactic::name);
   require(tactic != options.backend.tactics.end(), "there is no tactic {}", candidate.tactic);
+  return *tactic;
+}
+
+Fragment build(const Region& region, const Candidate& candidate, const PlanOptions& options) {
   const Problem problem = problem_of(region, options);
   Emitter emitter(options.backend, problem);
-  tactic->build(problem, candidate.config, emitter);
+  tactic_of(candidate, options).build(problem, candidate.config, emitter);
   return std::move(emitter).finish();
 }
 

@@ -24,6 +24,8 @@ std::vector<Candidate> propose(const Region& region, int span, const PlanOptions
 /// The proposal that is surest to be right, however slow.
 Candidate plainest(const Region& region, const PlanOptions& options);
 
+const Tactic& tactic_of(const Candidate& candidate, const PlanOptions& options);
+
 Fragment build(const Region& region, const Candidate& candidate, const PlanOptions& options);
 
 /// Compiles kernels, each once and many at a time.

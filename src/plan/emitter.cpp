@@ -92,9 +92,10 @@ Operand Emitter::workspace(int64_t bytes) {
 
 void Emitter::add(Step step) { variant().steps.push_back(std::move(step)); }
 
-Subgraph Emitter::remainder(const Values& roots, std::optional<Value> given) const {
+Subgraph Emitter::remainder(const Values& roots, const Values& given) const {
   return extract(
-      graph_, roots, [&](Value value) { return value == given || is_placed(value); },
+      graph_, roots,
+      [&](Value value) { return std::ranges::count(given, value) > 0 || is_placed(value); },
       replacements_);
 }
 

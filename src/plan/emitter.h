@@ -50,8 +50,8 @@ class Emitter {
   void add(Step step);
   Sources& sources() { return fragment_.sources; }
 
-  /// The graph that computes `roots` from what is in memory, and from `given` if that is not.
-  [[nodiscard]] Subgraph remainder(const Values& roots, std::optional<Value> given = {}) const;
+  /// The graph that computes `roots` from what is in memory, and from what is `given`.
+  [[nodiscard]] Subgraph remainder(const Values& roots, const Values& given = {}) const;
 
   /// Turns the inputs and outputs of a remainder() into addresses: those of its `leaves`, and the
   /// result() of each of its `roots`.

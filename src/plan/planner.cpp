@@ -1,47 +1,45 @@
 #include "plan/planner.h"
 
 #include <algorithm>
-#include <array>
-#include <chrono>
-#include <cmath>
 #include <set>
 
-#include "base/cache.h"
-#include "base/check.h"
-#include "base/dump.h"
+#include "plan/cover.h"
 #include "plan/link.h"
-#include "plan/trial.h"
-#include "plan/tuner.h"
+#include "plan/settle.h"
+#include "plan/variants.h"
 
 namespace cupola {
 namespace {
 
-/// Alone, a candidate this much slower than the winner may still win among its neighbours.
-constexpr double kCloseCall = 1.25;
-/// How long each level may spend on timing the whole graph.
-constexpr std::array<int, 6> kSettlingSeconds{0, 0, 0, 4, 20, 90};
-
-/// Which place in its ranking each contest's choice has.
-using Picks = std::vector<size_t>;
+/// After a first look, a run stays in the race unless it would lose this share of its own time.
+constexpr double kLongestDetour = 0.2;
 
 class Planner {
  public:
-  Planner(const Graph& graph, const HostTensors& weights, const PlanOptions& options)
-      : partition_(graph), weights_(weights), options_(options), compiler_(options) {}
+  Planner(const Partition& partition, const HostTensors& weights, const PlanOptions& options)
+      : partition_(partition), weights_(weights), options_(options), compiler_(options) {}
 
   Planned run() {
     open_contests();
-    rank(contests_, options_, compiler_);
-    choose_cover();
-    const Fragment whole = link(settle_close_calls());
-    return {whole.plan, compiler_.binaries(whole)};
+    glance_at_runs();
+    rank_entries(options_, &Entry::is_hopeful);
+    std::vector<Entry> cover;
+    for (size_t i : shortest_cover(runs(), partition_.size())) cover.push_back(entries_[i]);
+    entries_ = std::move(cover);
+
+    WholeGraph whole{contests_, std::vector<int>(contests_.size()), format_as(partition_.graph()),
+                     weights_, [&](const Picks& picks) { return link(picks); }};
+    for (const Entry& entry : entries_) ++whole.sites[entry.contest];
+    const Fragment linked = link(settle(whole, options_, compiler_));
+    return {linked.plan, compiler_.binaries(linked)};
   }
 
  private:
   struct Entry {
     Site site;
-    int first;
+    int first, end;
     size_t contest;
+    bool is_hopeful = true;
   };
 
   /// One for each distinct region, and for each distinct run of them that a tactic could take.
@@ -55,40 +53,65 @@ class Planner {
         Site site = partition_.site(first, span);
         // One kernel cannot both read a tensor's neighbourhoods and overwrite it.
         if (span > 1 && partition_.is_in_place(site)) continue;
-        const auto [entry, is_new] = known.try_emplace(format_as(site.region), contests_.size());
+        const std::string text = fmt::format("{} {}", span, site.region);
+        const auto [entry, is_new] = known.try_emplace(text, contests_.size());
         if (is_new) contests_.push_back({site.region, span});
-        entries_.push_back({std::move(site), first, entry->second});
+        entries_.push_back({std::move(site), first, first + span, entry->second});
       }
     }
   }
 
-  /// Keeps the entries that cover every region once in the least time: a shortest path.
-  void choose_cover() {
-    std::vector<double> time_to(partition_.size() + 1, INFINITY);
-    std::vector<const Entry*> last(time_to.size());
-    time_to[0] = 0;
+  /// Ranks the contests of some entries, and drops those entries that nothing takes.
+  void rank_entries(const PlanOptions& options, const std::function<bool(const Entry&)>& wanted) {
+    std::set<Contest*> chosen;
     for (const Entry& entry : entries_) {
-      const Contest& contest = contests_[entry.contest];
-      if (contest.ranking.empty()) continue;
-      const double time = time_to[entry.first] + contest.ranking[0].microseconds;
-      if (const int end = entry.first + contest.span; time < time_to[end]) {
-        time_to[end] = time;
-        last[end] = &entry;
-      }
+      if (wanted(entry)) chosen.insert(&contests_[entry.contest]);
     }
-    std::vector<Entry> cover;
-    for (int end = partition_.size(); end > 0; end = cover.back().first) {
-      require(last[end] != nullptr, "no tactic takes region {}", end - 1);
-      cover.push_back(*last[end]);
+    rank({chosen.begin(), chosen.end()}, options, compiler_);
+    std::erase_if(entries_, [&](const Entry& entry) {
+      return wanted(entry) && contests_[entry.contest].ranking.empty();
+    });
+  }
+
+  /// Where regions can be grouped in several ways, a few candidates each show which ways deserve
+  /// the whole search.
+  void glance_at_runs() {
+    PlanOptions glance = options_;
+    glance.level = std::min(options_.level, 1);
+    const auto is_single = [](const Entry& entry) { return entry.end == entry.first + 1; };
+    rank_entries(glance, std::not_fn(is_single));
+    std::vector<bool> contested(partition_.size());
+    for (const Entry& entry : entries_) {
+      if (!is_single(entry))
+        std::fill(contested.begin() + entry.first, contested.begin() + entry.end, true);
     }
-    entries_.assign(cover.rbegin(), cover.rend());
+    rank_entries(glance,
+                 [&](const Entry& entry) { return is_single(entry) && contested[entry.first]; });
+
+    const std::vector<Run> all = runs();
+    const std::vector<double> extra = detours(all, partition_.size());
+    for (size_t i = 0; i < all.size(); ++i) {
+      entries_[i].is_hopeful =
+          !contested[all[i].first] || extra[i] <= kLongestDetour * all[i].microseconds;
+    }
+  }
+
+  [[nodiscard]] std::vector<Run> runs() const {
+    std::vector<Run> all;
+    for (const Entry& entry : entries_) {
+      const std::vector<Candidate>& ranking = contests_[entry.contest].ranking;
+      all.push_back({entry.first, entry.end, ranking.empty() ? 0 : ranking[0].microseconds});
+    }
+    return all;
   }
 
   Fragment link(const Picks& picks) {
     Linker linker(partition_, options_.target, options_.usual);
-    for (const auto& [site, first, contest] : entries_) {
-      const Candidate& chosen = contests_[contest].ranking[picks[contest]];
-      const std::pair key(contest, picks[contest]);
+    for (const auto& [site, first, end, contest, is_hopeful] : entries_) {
+      const Pick& pick = picks[contest];
+      Candidate chosen = contests_[contest].ranking[pick.place];
+      if (tactic_of(chosen, options_).triggers > 1) chosen.config["trigger"] = pick.trigger;
+      const std::pair key(contest, pick);
       if (!fragments_.contains(key)) fragments_[key] = build(site.region, chosen, options_);
       linker.add(site, fragments_[key], chosen.tactic,
                  chosen.is_measured ? chosen.microseconds : 0);
@@ -96,101 +119,29 @@ class Planner {
     return std::move(linker).finish();
   }
 
-  /// The runners-up worth a try, as (contest, place): by place, then by what is at stake.
-  [[nodiscard]] std::vector<std::pair<size_t, size_t>> close_calls() const {
-    std::map<size_t, double> stakes;
-    for (const Entry& entry : entries_) {
-      stakes[entry.contest] += contests_[entry.contest].ranking[0].microseconds;
-    }
-    std::vector<std::pair<size_t, size_t>> calls;
-    for (const auto& [contest, stake] : stakes) {
-      const std::vector<Candidate>& ranking = contests_[contest].ranking;
-      for (size_t place = 1; place < ranking.size() && ranking[place].is_measured; ++place) {
-        if (ranking[place].microseconds > kCloseCall * ranking[0].microseconds) break;
-        calls.emplace_back(contest, place);
-      }
-    }
-    std::ranges::stable_sort(
-        calls, {}, [&](const auto& call) { return std::pair(call.second, -stakes[call.first]); });
-    return calls;
-  }
-
-  /// Kernels overlap their neighbours and share the cache with them, which timing alone misses.
-  Picks settle_close_calls() {
-    const auto calls = close_calls();
-    if (calls.empty() || kSettlingSeconds.at(options_.level) == 0) return Picks(contests_.size());
-
-    Json rankings = Json::array();
-    for (const Contest& contest : contests_) rankings.push_back(contest.ranking);
-    const std::string key = tuning_key(format_as(partition_.graph()) + rankings.dump(), options_);
-    const Cache cache("plans");
-    if (const auto cached = cache.find(key)) return Json::parse(*cached);
-    if (!options_.device) return Picks(contests_.size());
-    const Picks picks = try_in_turn(calls);
-    cache.store(key, Json(picks).dump());
-    return picks;
-  }
-
-  Picks try_in_turn(const std::vector<std::pair<size_t, size_t>>& calls) {
-    using Clock = std::chrono::steady_clock;
-    const auto deadline = Clock::now() + std::chrono::seconds(kSettlingSeconds.at(options_.level));
-    Device& device = *options_.device;
-    Picks picks(contests_.size());
-    const Plan signature = link(picks).plan;
-    Trial trial(device, signature, std::vector(signature.inputs.size(), 1.));
-
-    std::map<std::string, Memory> uploaded;
-    const auto on_device = [&](const std::string& name) -> std::string_view {
-      const std::string_view bytes = weights_.at(name).bytes.view;
-      if (!uploaded.contains(name)) {
-        uploaded[name] = device.allocate(std::ssize(bytes));
-        device.copy(uploaded[name].get(), bytes.data(), std::ssize(bytes));
-      }
-      return {reinterpret_cast<const char*>(uploaded[name].get()), bytes.size()};
-    };
-    const auto load = [&](const Picks& chosen) {
-      const Fragment whole = link(chosen);
-      return std::make_unique<Executable>(whole.plan, compiler_.binaries(whole), device, on_device);
-    };
-
-    try {
-      std::unique_ptr<Executable> incumbent = load(picks);
-      double best = trial.time(*incumbent, INFINITY);
-      for (int i = 0; i < std::ssize(calls) && Clock::now() < deadline; ++i) {
-        options_.progress("timing the whole graph", i, static_cast<int>(calls.size()));
-        Picks changed = picks;
-        changed[calls[i].first] = calls[i].second;
-        std::unique_ptr<Executable> challenger = load(changed);
-        // Clocks drift, so a seeming win must hold up with the two timed side by side.
-        const double margin = std::max(0.002 * best, 0.1);
-        if (trial.time(*challenger, best) > best - margin) continue;
-        best = trial.time(*incumbent, best);
-        const double time = trial.time(*challenger, best);
-        if (time > best - margin) continue;
-        best = time;
-        picks = changed;
-        incumbent = std::move(challenger);
-      }
-    } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch)
-      // This holds the weights three times over. With no room for that, the picks so far stand,
-      // and any other failure will come again when the engine loads.
-    }
-    return picks;
-  }
-
-  const Partition partition_;
+  const Partition& partition_;
   const HostTensors& weights_;
   const PlanOptions& options_;
   Compiler compiler_;
   std::vector<Contest> contests_;
   std::vector<Entry> entries_;
-  std::map<std::pair<size_t, size_t>, Fragment> fragments_;
+  std::map<std::pair<size_t, Pick>, Fragment> fragments_;
 };
 
 }  // namespace
 
 Planned make_plan(const Graph& graph, const HostTensors& weights, const PlanOptions& options) {
-  return Planner(graph, weights, options).run();
+  const Partition partition(graph);
+  Planned planned = Planner(partition, weights, options).run();
+  if (!options.backend.is_timed) return planned;
+  if (const std::optional<LargerSizes> larger = larger_sizes(graph, options.usual)) {
+    planned.plan.variants[0].guard = larger->usual_guard;
+    PlanOptions for_larger = options;
+    for_larger.usual = larger->tuned_at;
+    for_larger.level = std::min(options.level, std::max(options.level - 1, 2));
+    add_variants(planned, Planner(partition, weights, for_larger).run());
+  }
+  return planned;
 }
 
 }  // namespace cupola

@@ -34,6 +34,10 @@ struct Tactic {
   void (*build)(const Problem& problem, const Json& config, Emitter& emitter);
   /// How many adjacent regions it takes as one.
   int span = 1;
+  /// At how many points its kernel can let the next one start. Only neighbours can tell which is
+  /// best, so it proposes none: the planner tries each in the whole graph, as the config's
+  /// "trigger".
+  int triggers = 1;
 };
 
 /// Device code by name, before it is compiled.

@@ -24,7 +24,7 @@ constexpr double kHopeless = 6;
 /// A tactic's other entrants are skipped if its first few are all this much slower than the best.
 constexpr double kOutclassed = 1.7;
 constexpr int kChances = 4;
-constexpr size_t kKept = 6;
+constexpr size_t kKept = 12;
 
 struct Entrant {
   Candidate candidate;
@@ -91,7 +91,8 @@ bool is_outclassed(const std::string& tactic, const std::vector<Candidate>& fini
 }
 
 /// Times the entrants, and drops those that fail or whose numbers are wrong.
-std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compiler& compiler) {
+std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compiler& compiler,
+                           const std::function<void()>& tick) {
   const Region& region = heat.contest->region;
   Device& device = *options.device;
   Trial trial(device, heat.reference.plan, input_scales(region));
@@ -110,6 +111,7 @@ std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compile
   Json log = Json::array();
   for (const auto& [proposed, fragment] : heat.entrants) {
     if (is_outclassed(proposed.tactic, finishers)) continue;
+    tick();
     Json& entry = log.emplace_back(Json{{"tactic", proposed.tactic},
                                         {"config", proposed.config},
                                         {"estimate", proposed.microseconds}});
@@ -128,6 +130,8 @@ std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compile
       entry["microseconds"] = microseconds;
       finishers.push_back({proposed.tactic, proposed.config, microseconds, true});
       if (microseconds < kNoise * to_beat) std::swap(finishers.front(), finishers.back());
+    } catch (const OutOfMemory&) {
+      throw;  // It says nothing of the candidate.
     } catch (const DeviceError& error) {
       entry["rejected"] = error.what();
     }
@@ -149,16 +153,18 @@ std::string tuning_key(std::string_view subject, const PlanOptions& options) {
                      Json{options.target, options.level, options.usual}.dump(), subject);
 }
 
-void rank(std::span<Contest> contests, const PlanOptions& options, Compiler& compiler) {
+void rank(const std::vector<Contest*>& contests, const PlanOptions& options, Compiler& compiler) {
   const bool wants_timings = options.backend.is_timed && options.level > 0;
   const Cache cache("timings");
-  const auto key = [&](const Contest& c) { return tuning_key(format_as(c.region), options); };
+  const auto key = [&](const Contest& c) {
+    return tuning_key(fmt::format("{} {}", c.span, c.region), options);
+  };
   const auto total = static_cast<int>(contests.size());
 
   std::vector<Heat> heats;
   Sources sources;
   for (int i = 0; i < total; ++i) {
-    Contest& contest = contests[i];
+    Contest& contest = *contests[i];
     if (const auto cached = wants_timings ? cache.find(key(contest)) : std::nullopt) {
       contest.ranking = Json::parse(*cached);
       continue;
@@ -166,7 +172,11 @@ void rank(std::span<Contest> contests, const PlanOptions& options, Compiler& com
     options.progress("choosing candidates", i, total);
     contest.ranking = propose(contest.region, contest.span, options);
     std::ranges::stable_sort(contest.ranking, {}, &Candidate::microseconds);
-    if (!wants_timings || !options.device || contest.ranking.empty()) continue;
+    if (contest.ranking.empty() || !options.backend.is_timed) continue;
+    dump(digest(key(contest)) + ".estimates.json", [&] {
+      return Json{{"region", format_as(contest.region)}, {"candidates", contest.ranking}}.dump(1);
+    });
+    if (!wants_timings || !options.device) continue;
     // On a trial's indices, which are all zero, a scatter's updates would race.
     if (contest.region.anchor(Op::scatter)) continue;
 
@@ -181,9 +191,9 @@ void rank(std::span<Contest> contests, const PlanOptions& options, Compiler& com
   compiler.compile(sources);
 
   for (int i = 0; i < std::ssize(heats); ++i) {
-    options.progress("timing", i, static_cast<int>(heats.size()));
+    const auto tick = [&] { options.progress("timing", i, static_cast<int>(heats.size())); };
     Contest& contest = *heats[i].contest;
-    contest.ranking = run(heats[i], options, compiler);
+    contest.ranking = run(heats[i], options, compiler, tick);
     if (!contest.ranking.empty()) {
       cache.store(key(contest), Json(contest.ranking).dump());
     } else if (contest.span == 1) {

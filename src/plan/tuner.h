@@ -18,7 +18,7 @@ struct Contest {
 constexpr double kNoise = 0.98;
 
 /// Fills in each ranking: from the cache, or by timing, or else by the cost model.
-void rank(std::span<Contest> contests, const PlanOptions& options, Compiler& compiler);
+void rank(const std::vector<Contest*>& contests, const PlanOptions& options, Compiler& compiler);
 
 /// All that a timing depends on besides its `subject`.
 std::string tuning_key(std::string_view subject, const PlanOptions& options);

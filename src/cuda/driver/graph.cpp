@@ -9,19 +9,8 @@
 namespace cupola::cuda {
 namespace {
 
-/// The node that the next one captured on `stream` will follow, if that is a single kernel.
-CUgraphNode last_kernel(CUstream stream) {
-  CUstreamCaptureStatus status{};
-  const CUgraphNode* nodes = nullptr;
-  const CUgraphEdgeData* edges = nullptr;
-  size_t count = 0;
-  CUPOLA_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &nodes, &edges, &count);
-  if (count != 1) return nullptr;
-  CUgraphNodeType type{};
-  CUPOLA_CU(cuGraphNodeGetType, nodes[0], &type);
-  return type == CU_GRAPH_NODE_TYPE_KERNEL ? nodes[0] : nullptr;
-}
-
+/// Our own kernels are added as nodes. Only a library's calls are captured, each by itself, since
+/// for as long as a capture lasts, no other thread may wait for the whole device.
 class GraphRecording final : public Recording {
  public:
   explicit GraphRecording(CUcontext context) : context_(context) {}
@@ -33,16 +22,17 @@ class GraphRecording final : public Recording {
     if (graph_) CUPOLA_CU_QUIETLY(cuGraphDestroy, graph_);
   }
 
-  void capture(CUstream stream, const std::vector<Launch>& launches, bool may_overlap) {
+  void record(CUstream stream, const std::vector<Launch>& launches, bool may_overlap) {
     const ContextScope scope(context_);
-    CUPOLA_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
-    try {
-      for (const Launch& launch : launches) add(launch, stream, may_overlap);
-    } catch (...) {
-      CUPOLA_CU_QUIETLY(cuStreamEndCapture, stream, &graph_);
-      throw;
+    CUPOLA_CU(cuGraphCreate, &graph_, 0);
+    for (const Launch& launch : launches) {
+      tasks_.push_back(launch.task);
+      if (const auto* kernel = dynamic_cast<const KernelTask*>(launch.task.get())) {
+        add(*kernel, launch, may_overlap);
+      } else {
+        capture(launch, stream);
+      }
     }
-    CUPOLA_CU(cuStreamEndCapture, stream, &graph_);
     for (const Launch& launch : launches) {
       if (const auto* task = dynamic_cast<const ClearingTask*>(launch.task.get())) {
         task->replace_memsets(graph_);
@@ -57,6 +47,7 @@ class GraphRecording final : public Recording {
     for (Movable& movable : movables_) {
       // This changes later launches only, so it need not wait for those in flight.
       if (movable.launch.patch(arguments)) {
+        movable.kernel.follow(movable.launch.operands, movable.arguments);
         CUPOLA_CU(cuGraphExecKernelNodeSetParams, executable_, movable.node, &movable.parameters);
       }
     }
@@ -70,33 +61,59 @@ class GraphRecording final : public Recording {
  private:
   /// A kernel that touches the caller's memory.
   struct Movable {
+    const KernelTask& kernel;
     Launch launch;
     CUgraphNode node;
-    std::vector<void*> table = {};
+    KernelTask::Arguments arguments = {};
     CUDA_KERNEL_NODE_PARAMS parameters = {};
   };
 
-  void add(const Launch& launch, CUstream stream, bool may_overlap) {
-    tasks_.push_back(launch.task);
-    const auto* kernel = dynamic_cast<const KernelTask*>(launch.task.get());
-    if (kernel && may_overlap && last_kernel(stream)) {
-      kernel->launch_overlapped(launch.operands, stream);
-    } else {
+  void add(const KernelTask& kernel, const Launch& launch, bool may_overlap) {
+    if (kernel.is_empty()) return;
+    Movable& added = movables_.emplace_back(Movable{kernel, launch, nullptr});
+    added.parameters = kernel.node(added.launch.operands, added.arguments);
+    CUPOLA_CU(cuGraphAddKernelNode, &added.node, graph_, nullptr, 0, &added.parameters);
+    if (const std::optional<CUlaunchAttribute> cluster = kernel.cluster()) {
+      CUPOLA_CU(cuGraphKernelNodeSetAttribute, added.node, cluster->id, &cluster->value);
+    }
+    for (CUgraphNode last : last_) {
+      CUgraphNodeType type{};
+      CUPOLA_CU(cuGraphNodeGetType, last, &type);
+      CUgraphEdgeData edge{};
+      if (may_overlap && last_.size() == 1 && type == CU_GRAPH_NODE_TYPE_KERNEL) {
+        edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+        edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+      }
+      CUPOLA_CU(cuGraphAddDependencies, graph_, &last, &added.node, &edge, 1);
+    }
+    last_ = {added.node};
+    if (launch.patches.empty()) movables_.pop_back();
+  }
+
+  void capture(const Launch& launch, CUstream stream) {
+    CUPOLA_CU(cuStreamBeginCaptureToGraph, stream, graph_, last_.data(), nullptr, last_.size(),
+              CU_STREAM_CAPTURE_MODE_RELAXED);
+    try {
       launch.task->launch(launch.operands, stream);
+      CUstreamCaptureStatus status{};
+      const CUgraphNode* nodes = nullptr;
+      const CUgraphEdgeData* edges = nullptr;
+      size_t count = 0;
+      CUPOLA_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &nodes, &edges, &count);
+      last_.assign(nodes, nodes + count);
+    } catch (...) {
+      CUPOLA_CU_QUIETLY(cuStreamEndCapture, stream, &graph_);
+      throw;
     }
-    if (launch.patches.empty()) return;
-    if (!kernel) {
-      pinned_.push_back(launch);
-    } else if (!kernel->is_empty()) {
-      Movable& movable = movables_.emplace_back(Movable{launch, last_kernel(stream)});
-      movable.parameters = kernel->node(movable.launch.operands, movable.table);
-    }
+    CUPOLA_CU(cuStreamEndCapture, stream, &graph_);
+    if (!launch.patches.empty()) pinned_.push_back(launch);
   }
 
   CUcontext context_;
   std::vector<std::shared_ptr<const Task>> tasks_;  ///< They own the code that the graph runs.
   std::list<Movable> movables_;                     ///< A list, as each points into itself.
-  std::vector<Launch> pinned_;  ///< Library calls on the caller's memory, as the tuner makes.
+  std::vector<Launch> pinned_;     ///< Library calls on the caller's memory, as the tuner makes.
+  std::vector<CUgraphNode> last_;  ///< What the next node must follow.
   CUgraph graph_ = nullptr;
   CUgraphExec executable_ = nullptr;
 };
@@ -106,7 +123,7 @@ class GraphRecording final : public Recording {
 std::unique_ptr<Recording> record_graph(Gpu& gpu, CUstream stream,
                                         const std::vector<Launch>& launches) {
   auto recording = std::make_unique<GraphRecording>(gpu.context());
-  recording->capture(stream, launches, gpu.target().capability() >= 90);
+  recording->record(stream, launches, gpu.target().capability() >= 90);
   return recording;
 }
 

@@ -57,21 +57,34 @@ KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const
   require<DeviceError>(grid_.at(0) <= INT_MAX && std::max(grid_.at(1), grid_.at(2)) <= USHRT_MAX,
                        "these sizes need a grid of {} blocks, which is more than CUDA allows",
                        grid_);
+  for (const TensorMap& map : step.parameters.value("tensor_maps", std::vector<TensorMap>())) {
+    require<EngineFileError>(0 <= map.operand && map.operand < std::ssize(step.operands),
+                             "a tensor map names an operand that its kernel lacks");
+    maps_.emplace_back(map, sizes);
+  }
 }
 
 bool KernelTask::is_empty() const { return std::ranges::min(grid_) <= 0; }
 
-std::vector<void*> KernelTask::argument_table(std::span<void* const> operands) const {
-  std::vector<void*> table;
-  table.reserve(operands.size() + sizes_.size());
-  for (void* const& operand : operands) table.push_back(const_cast<void**>(&operand));
-  for (const int64_t& size : sizes_) table.push_back(const_cast<int64_t*>(&size));
-  return table;
+void KernelTask::follow(std::span<void* const> operands, Arguments& arguments) const {
+  for (size_t i = 0; i < maps_.size(); ++i) {
+    void* const address = operands[maps_[i].operand()];
+    if (std::exchange(arguments.mapped[i], address) != address) {
+      maps_[i].encode(arguments.maps[i], address);
+    }
+  }
 }
 
 CUDA_KERNEL_NODE_PARAMS KernelTask::node(std::span<void* const> operands,
-                                         std::vector<void*>& table) const {
-  table = argument_table(operands);
+                                         Arguments& arguments) const {
+  auto& [table, maps, mapped] = arguments;
+  maps.resize(maps_.size());
+  mapped.resize(maps_.size());
+  follow(operands, arguments);
+  table.reserve(operands.size() + sizes_.size() + maps.size());
+  for (void* const& operand : operands) table.push_back(const_cast<void**>(&operand));
+  for (const int64_t& size : sizes_) table.push_back(const_cast<int64_t*>(&size));
+  for (CUtensorMap& map : maps) table.push_back(&map);
   return {.func = module_->function,
           .gridDimX = static_cast<unsigned>(grid_[0]),
           .gridDimY = static_cast<unsigned>(grid_[1]),
@@ -83,35 +96,30 @@ CUDA_KERNEL_NODE_PARAMS KernelTask::node(std::span<void* const> operands,
           .kernelParams = table.data()};
 }
 
+std::optional<CUlaunchAttribute> KernelTask::cluster() const {
+  if (cluster_ == 1) return std::nullopt;
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attribute.value.clusterDim = {cluster_, 1, 1};
+  return attribute;
+}
+
 void KernelTask::launch(std::span<void* const> operands, Stream stream) const {
-  launch(operands, stream, false);
-}
-
-void KernelTask::launch_overlapped(std::span<void* const> operands, Stream stream) const {
-  launch(operands, stream, true);
-}
-
-void KernelTask::launch(std::span<void* const> operands, Stream stream, bool overlapped) const {
   if (is_empty()) return;
-  std::vector<CUlaunchAttribute> attributes;
-  if (overlapped) {
-    CUlaunchAttribute& overlap = attributes.emplace_back();
-    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    overlap.value.programmaticStreamSerializationAllowed = 1;
-  }
-  if (cluster_ > 1) {
-    CUlaunchAttribute& cluster = attributes.emplace_back();
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {cluster_, 1, 1};
-  }
-  std::vector<void*> table;
-  const CUDA_KERNEL_NODE_PARAMS p = node(operands, table);
-  const CUlaunchConfig config{p.gridDimX,        p.gridDimY,
-                              p.gridDimZ,        p.blockDimX,
-                              p.blockDimY,       p.blockDimZ,
-                              p.sharedMemBytes,  static_cast<CUstream>(stream),
-                              attributes.data(), static_cast<unsigned>(attributes.size())};
+  std::optional<CUlaunchAttribute> attribute = cluster();
   const ContextScope scope(module_->context);
+  Arguments arguments;
+  const CUDA_KERNEL_NODE_PARAMS p = node(operands, arguments);
+  const CUlaunchConfig config{p.gridDimX,
+                              p.gridDimY,
+                              p.gridDimZ,
+                              p.blockDimX,
+                              p.blockDimY,
+                              p.blockDimZ,
+                              p.sharedMemBytes,
+                              static_cast<CUstream>(stream),
+                              attribute ? &*attribute : nullptr,
+                              attribute ? 1U : 0U};
   CUPOLA_CU(cuLaunchKernelEx, &config, p.func, p.kernelParams, nullptr);
 }
 

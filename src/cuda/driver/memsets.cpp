@@ -51,8 +51,8 @@ void ClearingTask::replace_memsets(CUgraph graph) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
     auto* begin = reinterpret_cast<std::byte*>(memset.dst);
     const std::array<void*, 2> range{begin, begin + bytes};
-    std::vector<void*> table;
-    const CUDA_KERNEL_NODE_PARAMS parameters = clear_.node(range, table);
+    KernelTask::Arguments arguments;
+    const CUDA_KERNEL_NODE_PARAMS parameters = clear_.node(range, arguments);
     const auto before = neighbours(node, CUPOLA_FUNCTION(driver, cuGraphNodeGetDependencies));
     const auto after = neighbours(node, CUPOLA_FUNCTION(driver, cuGraphNodeGetDependentNodes));
     CUPOLA_CU(cuGraphDestroyNode, node);

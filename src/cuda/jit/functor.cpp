@@ -1,11 +1,53 @@
 #include "cuda/jit/functor.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/check.h"
 
 namespace cupola::cuda {
+namespace {
+
+constexpr int kReservedSharedBytes = 1024;  // The driver's, in each block.
+
+void print_wgmma(Writer& out, DType dtype, int columns) {
+  std::vector<std::string> registers, sums;
+  for (int i = 0; i < columns / 2; ++i) {
+    registers.push_back(fmt::format("%{}", i));
+    sums.push_back(fmt::format("\"+f\"(c[{}].at[{}][{}])", i / 4, i / 2 % 2, i % 2));
+  }
+  const std::string types =
+      is_half(dtype) ? fmt::format("k16.f32.{0}.{0}", dtype) : "k8.f32.tf32.tf32";
+  out.block("static CUPOLA_DEVICE void wgmma(Accumulator* c, u64 a, u64 b)", [&] {
+    out.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1, 1, 1{};")",
+             columns, types, fmt::join(registers, ", "), columns / 2, columns / 2 + 1,
+             is_half(dtype) ? ", 0, 0" : "");
+    out.line(R"(             : {} : "l"(a), "l"(b));)", fmt::join(sums, ", "));
+  });
+}
+
+}  // namespace
+
+int blocks_fitting(int shared_bytes, const Target& target) {
+  return (target.shared_bytes + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
+}
+
+int half_of_shared(const Target& target) {
+  return (target.shared_bytes - kReservedSharedBytes) / 2;
+}
+
+void Instantiation::config(DType element, const std::vector<Constant>& constants,
+                           int wgmma_columns) {
+  out_.block(
+      "struct Config",
+      [&] {
+        out_.line("using Element = {};", element);
+        out_.line("using Index = ::Index;");
+        for (const Constant& constant : constants)
+          out_.line("static constexpr auto {};", constant.text);
+        if (wgmma_columns > 0) print_wgmma(out_, element, wgmma_columns);
+      },
+      ";\n");
+}
 
 std::string Instantiation::functor(std::string_view name, const Program& program,
                                    const std::vector<int>& code, const Subgraph& part,
@@ -21,25 +63,23 @@ std::string Instantiation::functor(std::string_view name, const Program& program
   Printer printer(program, out_);
   needs_i64_ |= printer.index_type() == "i64";
   std::vector<std::string> arguments;
-  const auto pointer = [&](const std::string& type, const std::string& member, Operand operand) {
-    out_.line("{}* {};", type, member);
-    arguments.push_back(fmt::format("tensor{}", pointers_.size()));
-    pointers_.push_back(fmt::format("{}* {}", type, arguments.back()));
+  const auto member = [&](const std::string& type, const std::string& field, Operand operand) {
+    out_.line("{}* {};", type, field);
     emitter_.place({&operand, 1}, part.leaves, roots);
-    kernel_.operands.push_back(operand);
+    arguments.push_back(pointer(type, operand));
   };
   out_.block(
       fmt::format("struct {}", name),
       [&] {
         for (int i : inputs) {
-          pointer(fmt::format("const {}", program.inputs[i]), fmt::format("in{}", i),
-                  {Operand::Space::input, i});
+          member(fmt::format("const {}", program.inputs[i]), fmt::format("in{}", i),
+                 {Operand::Space::input, i});
         }
         for (int i = 0; i < std::ssize(roots); ++i) {
-          pointer(fmt::format("{}", program.outputs[i]), fmt::format("out{}", i),
-                  {Operand::Space::output, i});
+          member(fmt::format("{}", program.outputs[i]), fmt::format("out{}", i),
+                 {Operand::Space::output, i});
         }
-        if (can_fault) pointer("i32", "fault", {Operand::Space::fault});
+        if (can_fault) member("i32", "fault", {Operand::Space::fault});
         for (size_t i = 0; i < printer.symbols().size(); ++i) {
           out_.line("Index size{};", i);
           arguments.push_back(size(printer.symbols()[i]));
@@ -48,6 +88,20 @@ std::string Instantiation::functor(std::string_view name, const Program& program
       },
       ";\n");
   return fmt::format("{}{{{}}}", name, fmt::join(arguments, ", "));
+}
+
+std::string Instantiation::pointer(std::string_view type, Operand operand) {
+  std::string name = fmt::format("tensor{}", pointers_.size());
+  pointers_.push_back(fmt::format("{}* {}", type, name));
+  kernel_.operands.push_back(operand);
+  return name;
+}
+
+std::string Instantiation::tensor_map(Operand operand, TensorMap map) {
+  map.operand = static_cast<int>(pointers_.size());
+  pointer("const void", operand);
+  kernel_.maps.push_back(std::move(map));
+  return fmt::format("map{}", kernel_.maps.size() - 1);
 }
 
 std::string Instantiation::size(Expr size) {
@@ -59,10 +113,31 @@ std::string Instantiation::size(Expr size) {
   return fmt::format("Index(given{})", position);
 }
 
-std::string Instantiation::parameters() const {
-  std::vector<std::string> all = pointers_;
-  for (size_t i = 0; i < kernel_.sizes.size(); ++i) all.push_back(fmt::format("i64 given{}", i));
-  return fmt::format("{}", fmt::join(all, ", "));
+std::string Instantiation::trigger(const Json& config) {
+  kernel_.sizes.emplace_back(config.value("trigger", 0));
+  return fmt::format("Trigger{{int(given{})}}", kernel_.sizes.size() - 1);
+}
+
+void Instantiation::launch(Expr blocks, const Footprint& footprint,
+                           const std::function<void()>& body) && {
+  std::vector<std::string> parameters = pointers_;
+  for (size_t i = 0; i < kernel_.sizes.size(); ++i)
+    parameters.push_back(fmt::format("i64 given{}", i));
+  for (size_t i = 0; i < kernel_.maps.size(); ++i)
+    parameters.push_back(fmt::format("const __grid_constant__ TensorMap map{}", i));
+  out_.block(fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel({})",
+                         footprint.threads, footprint.resident, fmt::join(parameters, ", ")),
+             body);
+
+  for (const std::string& header : headers_)
+    kernel_.source += fmt::format("#include \"{}\"\n", header);
+  kernel_.source +=
+      fmt::format("\nusing Index = {};\n\n{}", needs_i64_ ? "i64" : "i32", out_.text());
+  kernel_.grid = {blocks, 1, 1};
+  kernel_.threads = footprint.threads;
+  kernel_.shared_bytes = footprint.shared_bytes;
+  kernel_.cluster = footprint.cluster;
+  emitter_.add(to_step(std::move(kernel_), emitter_.sources()));
 }
 
 }  // namespace cupola::cuda

@@ -1,40 +1,72 @@
 #pragma once
 
+#include <set>
+
 #include "cuda/jit/kernel.h"
 #include "cuda/jit/printer.h"
 #include "plan/emitter.h"
 
 namespace cupola::cuda {
 
+/// A member of a template's Config.
+struct Constant {
+  template <class T>
+  Constant(std::string_view name, const T& value) : text(fmt::format("{} = {}", name, value)) {}
+
+  std::string text;
+};
+
+/// What a block of a kernel takes of a multiprocessor.
+struct Footprint {
+  int threads, shared_bytes;
+  int cluster = 1;
+  int resident = 1;  ///< How many blocks the compiler should leave registers for.
+};
+
+/// How many blocks have room on a multiprocessor, as far as shared memory goes.
+int blocks_fitting(int shared_bytes, const Target& target);
+/// The most shared memory that leaves room for a second block, such as the next kernel's.
+int half_of_shared(const Target& target);
+
 /// The source and the arguments of a kernel that instantiates a template with printed functors.
+/// What makes an argument returns an expression for it.
 class Instantiation {
  public:
   explicit Instantiation(Emitter& emitter) : emitter_(emitter) {}
 
+  Emitter& emitter() { return emitter_; }
   Writer& out() { return out_; }
+  void include(std::string_view header) { headers_.emplace(header); }
 
-  /// Defines the struct `name`, and returns an expression that makes one. Its first members are
-  /// what the instructions `code` need, `members` prints the rest, and the `program` is of `part`.
-  /// It stores to the result() of each of `roots`, which may be none.
+  /// Defines the struct Config. With `wgmma_columns`, it has that instruction too.
+  void config(DType element, const std::vector<Constant>& constants, int wgmma_columns = 0);
+
+  /// Defines the struct `name`. Its first members are what the instructions `code` need, `members`
+  /// prints the rest, and the `program` is of `part`. It stores to the result() of each of `roots`.
   std::string functor(std::string_view name, const Program& program, const std::vector<int>& code,
                       const Subgraph& part, const Values& roots,
                       const std::function<void(Printer&)>& members);
 
-  /// An expression of the type Index for a size: a constant, or an argument.
+  std::string pointer(std::string_view type, Operand operand);
+  std::string tensor_map(Operand operand, TensorMap map);
+  /// Of the type Index: a constant, or an argument.
   std::string size(Expr size);
+  /// An argument whatever its value, so that all triggers share one binary.
+  std::string trigger(const Json& config);
 
-  /// "i32" if that holds every position and size so far, else "i64".
-  [[nodiscard]] std::string_view index_type() const { return needs_i64_ ? "i64" : "i32"; }
-  [[nodiscard]] std::string parameters() const;
-  /// The kernel with its operands and sizes, still without its source and its launch.
-  [[nodiscard]] const Kernel& kernel() const { return kernel_; }
+  /// Adds the kernel to the emitter's steps. `body` must make no more arguments.
+  void launch(Expr blocks, const Footprint& footprint, const std::function<void()>& body) &&;
 
  private:
   Emitter& emitter_;
   Writer out_;
   Kernel kernel_;
+  std::set<std::string> headers_;
   std::vector<std::string> pointers_;
   bool needs_i64_ = false;
 };
+
+/// The points of kernels/overlap.cuh's Trigger.
+constexpr int kTriggers = 3;
 
 }  // namespace cupola::cuda

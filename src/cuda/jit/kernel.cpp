@@ -16,7 +16,8 @@ Step to_step(Kernel kernel, Sources& sources) {
                          {"grid", kernel.grid},
                          {"threads", kernel.threads},
                          {"shared_bytes", kernel.shared_bytes},
-                         {"cluster", kernel.cluster}},
+                         {"cluster", kernel.cluster},
+                         {"tensor_maps", kernel.maps}},
           .operands = std::move(kernel.operands),
           .code = add_source(std::move(kernel.source), sources)};
 }

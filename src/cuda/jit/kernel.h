@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "cuda/driver/tensor_map.h"
 #include "plan/tactic.h"
 
 namespace cupola::cuda {
@@ -9,8 +10,8 @@ namespace cupola::cuda {
 /// One of our own kernels, and how to launch it.
 ///
 /// `source` may include any file of src/cuda/kernels by its bare name. It defines
-/// `extern "C" __global__ void kernel(...)`, which takes a pointer for each operand and then a
-/// i64 for each size. Device code spells a dtype as the IR does.
+/// `extern "C" __global__ void kernel(...)`, which takes a pointer for each operand, an
+/// i64 for each size, and then the tensor maps. Device code spells a dtype as the IR does.
 /// The launch may overlap the previous kernel, so every thread calls
 /// wait_for_previous_kernel() before it reads anything but weights, writes, or exits.
 struct Kernel {
@@ -21,6 +22,7 @@ struct Kernel {
   int threads = 0;
   int shared_bytes = 0;  ///< Dynamic.
   int cluster = 1;       ///< Blocks along x.
+  std::vector<TensorMap> maps = {};
 };
 
 /// Puts `source` into `sources`, and returns the name that a step knows its code by.

@@ -17,11 +17,18 @@ CUPOLA_DEVICE SharedAddress shared_address(const void* pointer) {
 }
 
 /// The block's dynamic shared memory, of which the launch asks for kBytes, laid out as a Layout.
+/// Whole warps must call this.
 template <class Layout, int kBytes>
 CUPOLA_DEVICE Layout& dynamic_shared() {
-  static_assert(sizeof(Layout) == kBytes, "host and device disagree on the size of shared memory");
+  static_assert(sizeof(Layout) <= kBytes, "the launch asks for too little shared memory");
   extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
+#if __CUDA_ARCH__ >= 900
+  // The address holds the block's place in its cluster, a slow register that each use would read.
+  const SharedAddress start = __shfl_sync(~0u, shared_address(dynamic_shared_bytes), 0);
+  return *static_cast<Layout*>(__cvta_shared_to_generic(start));
+#else
   return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
+#endif
 }
 
 /// Starts copying one aligned chunk. Unless `is_inside`, it writes zeros and reads nothing, so
@@ -44,6 +51,19 @@ CUPOLA_DEVICE void copy_async_once(SharedAddress to, u32 swizzle, const void* fr
       " cp.async.cg.shared.global.L2::cache_hint [to], [%2], 16, %3, policy;}" ::"r"(to),
       "r"(swizzle), "l"(from), "r"(is_inside ? kChunkBytes : 0)
       : "memory");
+}
+
+/// Where a chunk of a factor is in memory. If it is not inside, it is zeros.
+struct Located {
+  const void* address;
+  bool is_inside;
+};
+
+/// A value that the assembler must keep from here on, rather than work it out again later, when
+/// the time counts. Whole warps must call this.
+template <class T>
+CUPOLA_DEVICE T kept(T value) {
+  return __shfl_sync(~0u, value, threadIdx.x);
 }
 
 /// Has a copy's addresses worked out by this point. The assembler would sink that arithmetic below

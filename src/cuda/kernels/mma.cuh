@@ -24,6 +24,11 @@ struct FragmentB {
   u32 at[2];
 };
 
+/// B for two adjacent accumulators.
+struct FragmentPair {
+  FragmentB at[2];
+};
+
 /// at[i][j] is row fragment_row() + 8 * i, column fragment_column() + j.
 struct Accumulator {
   f32 at[2][2];
@@ -35,6 +40,9 @@ CUPOLA_DEVICE int fragment_column() { return threadIdx.x % 4 * 2; }
 struct Matrices {
   u32 at[4];
 };
+
+CUPOLA_DEVICE FragmentA as_a(Matrices m) { return {m.at[0], m.at[1], m.at[2], m.at[3]}; }
+CUPOLA_DEVICE FragmentPair as_pair(Matrices m) { return {m.at[0], m.at[1], m.at[2], m.at[3]}; }
 
 /// Each lane gives the address of one chunk: row lane % 8 of matrix lane / 8.
 CUPOLA_DEVICE Matrices load_matrices(SharedAddress row) {

@@ -18,3 +18,15 @@ CUPOLA_DEVICE void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+/// When a template lets the next kernel start. Early, that one has longer to fetch its weights, but
+/// its blocks take whatever room there is, and may so crowd onto a few multiprocessors. Only timing
+/// the whole graph tells which is best, so this is an argument, and needs no compiling.
+struct Trigger {
+  enum Point { kAfterWait, kAfterLoad, kAfterMath };
+  int chosen;
+
+  CUPOLA_DEVICE void reach(Point point) const {
+    if (point == chosen) let_next_kernel_start();
+  }
+};

@@ -4,11 +4,6 @@
 
 #include "mma.cuh"
 
-/// B for two adjacent accumulators.
-struct FragmentPair {
-  FragmentB at[2];
-};
-
 template <class T, int kRows, int kColumns>
 struct alignas(kChunkBytes) Tile {
   static_assert(kColumns % kMmaDepth<T> == 0);
@@ -58,24 +53,21 @@ struct alignas(kChunkBytes) Tile {
 
   /// 16 rows, summed along kMmaDepth<T> columns.
   CUPOLA_DEVICE FragmentA load_a(int row, int column) const {
-    const auto [m] =
-        to_operands<T>(load_matrices(address(row + lane() % 16, column + lane() / 16 * kChunk)));
-    return {m[0], m[1], m[2], m[3]};
+    return as_a(
+        to_operands<T>(load_matrices(address(row + lane() % 16, column + lane() / 16 * kChunk))));
   }
 
   /// 16 rows, summed along kMmaDepth<T> columns.
   CUPOLA_DEVICE FragmentPair load_b(int row, int column) const {
-    const auto [m] = to_operands<T>(load_matrices(
-        address(row + lane() / 16 * 8 + lane() % 8, column + lane() / 8 % 2 * kChunk)));
-    return {m[0], m[1], m[2], m[3]};
+    return as_pair(to_operands<T>(load_matrices(
+        address(row + lane() / 16 * 8 + lane() % 8, column + lane() / 8 % 2 * kChunk))));
   }
 
   /// 16 columns, summed along kMmaDepth<T> rows, which come in the order of to_fragment().
   CUPOLA_DEVICE FragmentPair load_b_transposed(int row, int column) const {
     if constexpr (is_half<T>) {
-      const auto [m] =
-          load_matrices_transposed(address(row + lane() % 16, column + lane() / 16 * kChunk));
-      return {m[0], m[1], m[2], m[3]};
+      return as_pair(
+          load_matrices_transposed(address(row + lane() % 16, column + lane() / 16 * kChunk)));
     } else {
       row += fragment_column();
       column += fragment_row();

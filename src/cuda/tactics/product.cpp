@@ -1,188 +1,208 @@
-// Matmul and convolution as one kernel, which instantiates kernels/product.cuh. Whatever scalar
-// work and views come before and after the product are printed into it.
+// Matmul and convolution as one kernel, with whatever scalar work and views come before and after
+// printed into it. The kernel may also take in the norm before a matmul, or run several products
+// that do not depend on each other, each on blocks of its own.
+
+#include "cuda/tactics/product.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "base/check.h"
 #include "cuda/backend.h"
-#include "cuda/jit/functor.h"
-#include "cuda/tactics/product_factors.h"
 #include "cuda/tactics/tactics.h"
 
 namespace cupola::cuda {
 namespace {
 
-using Kind = Instruction::Kind;
+/// Beyond this much work, a launch saved is not worth the candidates' compile time.
+constexpr double kLongestShared = 25;
 
-/// Weights that at most this many blocks read should not push activations out of the cache.
-constexpr int64_t kFewReaders = 32;
+/// Gathering comes last, as it may lay tensors out anew in a rehearsal that the forms share.
+const std::array kForms{&kPatchForm, &kStemForm, &kGatherForm};
 
-std::optional<Value> find_product(const Problem& problem) {
-  const Values anchors = problem.region.anchors();
-  if (anchors.size() != 1 || problem.target.capability() < 80) return std::nullopt;
-  const Node& node = problem.region.graph[anchors[0]];
-  if (node.op != Op::matmul && node.op != Op::convolution) return std::nullopt;
-  const bool tf32 = node.type.dtype == DType::f32 && node.integer("tf32") != 0;
-  // Depthwise layers have no sum worth a tensor core.
-  const bool is_thin = node.op == Op::convolution && node.integer("groups") > 1 &&
-                       is_less(node.type.shape.back(), 4 * node.integer("groups"));
-  return (is_half(node.type.dtype) || tf32) && !is_thin ? std::optional(anchors[0]) : std::nullopt;
+bool is_reduction(const Node& node) { return node.op == Op::reduce; }
+
+/// The anchors that a value depends on directly, and -1 if on a reduction too.
+Values heads_of(const Graph& graph, Value value) {
+  const auto [part, leaves] = extract(graph, {value}, [&](Value v) {
+    return graph[v].op == Op::input || category(graph[v].op) == Category::anchor;
+  });
+  Values heads;
+  std::ranges::copy_if(leaves, std::back_inserter(heads),
+                       [&](Value leaf) { return graph[leaf].op != Op::input; });
+  if (std::ranges::any_of(part.nodes, is_reduction)) heads.push_back(-1);
+  return heads;
 }
 
+/// The region's products, if it is no more than independent ones, or one behind a norm.
+std::vector<Product> find_products(const Region& region, Emitter& emitter) {
+  const Graph& graph = region.graph;
+  std::vector<Product> products;
+  Values others = graph.outputs;
+  for (Value anchor : region.anchors()) {
+    const auto follows_another = [&](Value operand) {
+      return std::ranges::any_of(heads_of(graph, operand), [](Value head) { return head >= 0; });
+    };
+    if (!suits_tensor_cores(graph[anchor]) ||
+        std::ranges::any_of(graph[anchor].operands, follows_another)) {
+      return {};
+    }
+    Product& product = products.emplace_back(Product{anchor, {}});
+    std::erase_if(others, [&](Value output) {
+      const bool is_own = heads_of(graph, output) == Values{anchor} &&
+                          graph[output].type.shape == graph[anchor].type.shape;
+      if (is_own) product.outputs.push_back(output);
+      return is_own;
+    });
+    if (product.outputs.empty()) return {};
+  }
+  if (std::ranges::none_of(graph.nodes, is_reduction)) {
+    return others.empty() ? products : std::vector<Product>();
+  }
+  const auto is_normalized = [&](Value output) { return heads_of(graph, output) == Values{-1}; };
+  if (products.size() != 1 || !std::ranges::all_of(others, is_normalized)) return {};
+  const std::optional<Product> folded = fold_norm(emitter, products[0], others);
+  return folded ? std::vector{*folded} : std::vector<Product>();
+}
+
+/// The best first. A sibling gets a share of the GPU in proportion to its work.
+std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
+                              const Problem& problem) {
+  Setting setting{problem.target, problem.usual, roofline(problem)};
+  setting.target.multiprocessors =
+      std::max(1, static_cast<int>(share * problem.target.multiprocessors));
+  std::vector<Offer> all;
+  for (const Form* form : kForms) {
+    for (Offer& offer : form->offer(product, emitter, setting)) {
+      offer.tiling["form"] = form->name;
+      all.push_back(std::move(offer));
+    }
+  }
+  std::ranges::stable_sort(all, {}, &Offer::microseconds);
+  return all;
+}
+
+/// Whether a sibling can run in the launch that `lead` needs, and is cut alike.
+bool goes_with(const Offer& lead, const Offer& other, const Target& target) {
+  const Footprint &a = lead.footprint, &b = other.footprint;
+  return a.threads == b.threads && a.cluster == b.cluster && other.columns <= 4 * lead.columns &&
+         b.shared_bytes <= std::max(a.shared_bytes, half_of_shared(target));
+}
+
+/// For runs of kProducts regions that each have a product, after a norm if kNormed.
+template <size_t kProducts, bool kNormed>
 std::vector<Proposal> propose(const Problem& problem) {
-  const std::optional<Value> anchor = find_product(problem);
-  if (!anchor) return {};
+  const Graph& graph = problem.region.graph;
+  if (problem.target.capability() < 80 || problem.region.anchors().size() != kProducts ||
+      std::ranges::any_of(graph.nodes, is_reduction) != kNormed ||
+      ((kProducts > 1 || kNormed) && roofline(problem) > kLongestShared)) {
+    return {};
+  }
+  Emitter rehearsal(backend(), problem);
+  const std::vector<Product> products = find_products(problem.region, rehearsal);
+  if (products.empty()) return {};
+
+  // Moving data counts for more than arithmetic at these sizes, so the shares are evened out.
+  std::vector<double> work;
+  for (Value anchor : problem.region.anchors())
+    work.push_back(std::sqrt(
+        1. + static_cast<double>(flop_count(graph, graph[anchor]).evaluate(problem.usual))));
+  const double total = std::accumulate(work.begin(), work.end(), 0.);
+  std::vector<std::vector<Offer>> offers;
+  for (size_t i = 0; i < kProducts; ++i)
+    offers.push_back(offers_for(products[i], work[i] / total, rehearsal, problem));
+
+  const size_t heaviest = std::ranges::max_element(work) - work.begin();
   std::vector<Proposal> proposals;
-  for (bool repack : {false, true}) {
-    Emitter rehearsal(backend(), problem);
-    const ProductParts parts = restate(problem.region, *anchor, repack, rehearsal);
-    const ProductWork work{problem.region.graph[*anchor].type.dtype,
-                           parts.sizes,
-                           is_in_memory(parts.left),
-                           is_in_memory(parts.right),
-                           parts.right_is_weight,
-                           repack};
-    std::ranges::move(propose_tilings(work, problem), std::back_inserter(proposals));
-    if (work.left_in_memory && work.right_in_memory) break;
+  for (const Offer& lead : offers[heaviest]) {
+    Proposal proposal{{{"tilings", Json::array()}}, 0};
+    for (size_t i = 0; i < kProducts; ++i) {
+      auto own = std::ranges::find(offers[i], lead.tiling, &Offer::tiling);
+      if (work[i] != work[heaviest] || own == offers[i].end()) {
+        own = std::ranges::find_if(
+            offers[i], [&](const Offer& other) { return goes_with(lead, other, problem.target); });
+      }
+      if (own == offers[i].end()) break;
+      proposal.config["tilings"].push_back(own->tiling);
+      proposal.microseconds = std::max(proposal.microseconds, own->microseconds);
+    }
+    if (proposal.config["tilings"].size() == kProducts) proposals.push_back(std::move(proposal));
   }
   return proposals;
 }
 
-std::string print_factor(Instantiation& text, std::string_view name, const ProductPart& factor,
-                         bool is_weight, bool read_once) {
-  const Program& program = factor.program;
-  const int result = program.stores[0].value;
-  std::vector<int> code(program.code.size());
-  std::iota(code.begin(), code.end(), 0);
-  Writer& out = text.out();
-  return text.functor(name, program, code, factor.subgraph, {}, [&](Printer& printer) {
-    const bool in_memory = is_in_memory(factor);
-    const Dependence by_lane(program, program.lane);
-    const bool along_rows = std::ranges::none_of(program.code, [&](const Instruction& x) {
-      return x.kind == Kind::load && by_lane.stride(x.position) == Expr(1);
-    });
-    out.line(
-        "static constexpr bool kInMemory = {}, kAlongRows = {}, kIsWeight = {}, kReadOnce = {};",
-        in_memory, along_rows, is_weight, read_once);
-    constexpr std::string_view kAt = "Index batch, Index row, Index chunk";
-    if (in_memory) {
-      out.block(fmt::format("CUPOLA_DEVICE product::Located locate({}) const", kAt),
-                [&] { out.line("return {{{}}};", printer.locate_run(result)); });
-      return;
-    }
-    out.block(fmt::format("CUPOLA_DEVICE void compute({}, f32* values) const", kAt), [&] {
-      for (int i : code) printer.declare(i), printer.assign(i);
-      printer.for_lanes(true, [&] { out.line("values[lane] = {};", printer.value(result)); });
-    });
-  });
-}
-
-std::string print_epilogue(Instantiation& text, const ProductPart& epilogue,
-                           const Values& outputs) {
-  const Program& program = epilogue.program;
-  const auto sums = static_cast<int>(
-      std::ranges::find(program.code, Kind::reduce, &Instruction::kind) - program.code.begin());
-  std::vector<int> roots;
-  for (const Store& store : program.stores) roots.push_back(store.value);
-  const std::vector<int> code = closure(program, roots, [&](int i) { return i == sums; });
-  const std::vector<int> stages = stages_of(program);
-
-  Writer& out = text.out();
-  return text.functor("Epilogue", program, code, epilogue.subgraph, outputs, [&](Printer& printer) {
-    const auto assign_stage = [&](int stage) {
-      for (int i : code) {
-        if (stages[i] == stage) printer.assign(i);
-      }
-    };
-    out.line("static constexpr int kWidth = {};", extent(program.lane));
-    printer.declare(sums);
-    for (int i : code) printer.declare(i);
-    constexpr std::string_view kAt = "Index batch, Index row, Index run";
-    out.block(fmt::format("CUPOLA_DEVICE void load({})", kAt), [&] { assign_stage(0); });
-    out.block(fmt::format("CUPOLA_DEVICE void finish({}, const f32* sums)", kAt), [&] {
-      printer.for_lanes(true, [&] { out.line("{} = sums[lane];", printer.value(sums)); });
-      assign_stage(1);
-      for (int i = 0; i < std::ssize(outputs); ++i) printer.store(i);
-    });
-  });
-}
-
-void print_wgmma(Writer& out, DType dtype, int columns) {
-  std::vector<std::string> registers, sums;
-  for (int i = 0; i < columns / 2; ++i) {
-    registers.push_back(fmt::format("%{}", i));
-    sums.push_back(fmt::format("\"+f\"(c[{}].at[{}][{}])", i / 4, i / 2 % 2, i % 2));
-  }
-  out.block("static CUPOLA_DEVICE void wgmma(Accumulator* c, u64 a, u64 b)", [&] {
-    out.line(
-        R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, %{3}, %{4}, 1, 1, 1, 0, 0;")",
-        columns, dtype, fmt::join(registers, ", "), columns / 2, columns / 2 + 1);
-    out.line(R"(             : {} : "l"(a), "l"(b));)", fmt::join(sums, ", "));
-  });
-}
-
-void print_config(Writer& out, const ProductTiling& t, DType dtype, Expr chunks) {
-  out.block(
-      "struct Config",
-      [&] {
-        out.line("using Element = {};", dtype);
-        out.line("using Index = ::Index;");
-        out.line("static constexpr int kRows = {}, kColumns = {}, kSplit = {};", t.rows, t.columns,
-                 t.split);
-        out.line("static constexpr int kRowCrews = {}, kColumnCrews = {}, kDepthCrews = {};",
-                 t.row_crews, t.column_crews, t.depth_crews);
-        out.line("static constexpr int kStages = {}, kAhead = {}, kBurst = {};", t.stages, t.ahead,
-                 t.burst);
-        out.line("static constexpr int kThreads = {}, kSharedBytes = {};", t.threads(),
-                 t.shared_bytes());
-        out.line("static constexpr bool kWarpgroups = {}, kWholeSteps = {};", t.warpgroups,
-                 is_multiple(chunks, int64_t{8} * t.split));
-        if (t.warpgroups) print_wgmma(out, dtype, t.columns / t.column_crews);
-      },
-      ";\n");
-}
-
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
-  const auto tiling = config.get<ProductTiling>();
-  const Region& region = problem.region;
-  const Value anchor = region.anchors()[0];
-  const DType dtype = region.graph[anchor].type.dtype;
-  const ProductParts parts = restate(region, anchor, tiling.repack, emitter);
-  const auto [batches, rows, columns, depth] = parts.sizes;
-  const Expr chunks = depth * size_of(dtype) / kAlignment, row_tiles = ceil_div(rows, tiling.rows);
-
   Instantiation text(emitter);
   Writer& out = text.out();
-  print_config(out, tiling, dtype, chunks);
-  const bool read_once = parts.right_is_weight && row_tiles.evaluate(problem.usual) <= kFewReaders;
-  const std::string left = print_factor(text, "Left", parts.left, false, false);
-  const std::string right =
-      print_factor(text, "Right", parts.right, parts.right_is_weight, read_once);
-  const std::string epilogue = print_epilogue(text, parts.epilogue, region.graph.outputs);
-  const std::vector sizes{text.size(rows), text.size(columns), text.size(chunks)};
-  out.block(
-      fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {}) kernel({})",
-                  tiling.threads(), tiling.resident_blocks(problem.target), text.parameters()),
-      [&] {
-        out.line("using Math = product::{}Math<Config>;", tiling.warpgroups ? "Warpgroup" : "Warp");
-        out.line("product::Block<Config, Math, Left, Right, Epilogue> block({{{}}});",
-                 fmt::join(sizes, ", "));
-        out.line("block.run({}, {}, {});", left, right, epilogue);
-      });
+  std::vector<Member> members;
+  for (const Product& product : find_products(problem.region, emitter)) {
+    const Json& tiling = config["tilings"][members.size()];
+    const Form* form = *std::ranges::find(kForms, tiling["form"].get<std::string>(), &Form::name);
+    text.include(fmt::format("{}.cuh", form->name));
+    out.block(
+        fmt::format("namespace product{}", members.size()),
+        [&] { members.push_back(form->print(product, tiling, text, problem)); }, "\n");
+  }
 
-  Kernel kernel = text.kernel();
-  kernel.source = fmt::format("#include \"product.cuh\"\n\nusing Index = {};\n\n{}",
-                              text.index_type(), out.text());
-  kernel.grid = {batches * row_tiles * ceil_div(columns, tiling.columns) * tiling.split, 1, 1};
-  kernel.threads = tiling.threads();
-  kernel.shared_bytes = tiling.shared_bytes();
-  kernel.cluster = tiling.split;
-  emitter.add(to_step(std::move(kernel), emitter.sources()));
+  Footprint footprint = members[0].footprint;
+  std::vector<std::string> ends{"0"};
+  Expr blocks = 0;
+  for (const Member& member : members) {
+    footprint.shared_bytes = std::max(footprint.shared_bytes, member.footprint.shared_bytes);
+    footprint.resident = std::min(footprint.resident, member.footprint.resident);
+    blocks = blocks + member.blocks;
+    if (&member != &members.back()) ends.push_back(text.size(blocks));
+  }
+  const std::string trigger = text.trigger(config);
+  std::move(text).launch(blocks, footprint, [&] {
+    out.line("const auto trigger = {};", trigger);
+    for (size_t i = 0; i < members.size(); ++i) {
+      const bool is_last = i + 1 == members.size();
+      out.block(is_last ? "" : fmt::format("if (blockIdx.x < {})", ends[i + 1]), [&] {
+        out.line("using namespace product{};", i);
+        out.line("const u32 block = blockIdx.x - {};", ends[i]);
+        out.line("return {};", members[i].statement);
+      });
+    }
+  });
 }
 
 }  // namespace
 
-const Tactic kProduct{"product", propose, build};
+std::string print_sequel(Instantiation& text, const Product& product, Results results, int parts,
+                         Expr slices) {
+  if (!product.norm) {
+    text.out().line("using Norm = NoNorm;");
+    return print_epilogue(text, "Epilogue", results, parts) + ", Norm{}";
+  }
+  const auto& [sum, squares, outputs] = *product.norm;
+  results.moments = {sum, squares};
+  const std::string epilogue = print_epilogue(text, "Epilogue", results, parts);
+
+  const Graph& graph = text.emitter().graph();
+  results.values = outputs;
+  results.columns = graph[graph[product.anchor].operands[1]].type.shape.back();
+  std::string normalized;
+  if (outputs.empty()) {
+    text.out().line("struct Normalized {{ static constexpr int kWidth = 1; }};");
+  } else {
+    normalized = print_epilogue(text, "Normalized", results, 0);
+  }
+  text.out().block(
+      "struct Norm : Normalized",
+      [&] {
+        text.out().line("static constexpr int kDepth = {}, kTiles = {};", results.columns, slices);
+        text.out().line("static constexpr bool kCentred = {}, kStores = {};", sum.has_value(),
+                        !outputs.empty());
+      },
+      ";");
+  return fmt::format("{}, Norm{{{}}}", epilogue, normalized);
+}
+
+const Tactic kProduct{"product", propose<1, false>, build, 1, kTriggers};
+const Tactic kNormedProduct{"normed_product", propose<1, true>, build, 2, kTriggers};
+const Tactic kTwoProducts{"sibling_products", propose<2, false>, build, 2, kTriggers};
+const Tactic kThreeProducts{"sibling_products", propose<3, false>, build, 3, kTriggers};
 
 }  // namespace cupola::cuda

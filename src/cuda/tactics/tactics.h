@@ -7,7 +7,11 @@
 namespace cupola::cuda {
 
 extern const Tactic kGenerated;  ///< A kernel printed from the region's scalar program.
-extern const Tactic kProduct;    ///< Our own matmul and convolution.
+/// Our own matmul and convolution: alone, with the norm before it, and two or three side by side.
+extern const Tactic kProduct, kNormedProduct, kTwoProducts, kThreeProducts;
+/// A depthwise convolution: alone, with the layer before or after it, and with both.
+extern const Tactic kDepthwise, kDepthwisePair, kInvertedResidual;
+extern const Tactic kExcite, kSqueezeExcite;  ///< Two small layers, and a sum before them.
 extern const Tactic kAttention;
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;

@@ -1,4 +1,4 @@
-#include "cuda/tactics/product_tiling.h"
+#include "cuda/tactics/gather_tiling.h"
 
 #include <algorithm>
 #include <array>
@@ -8,13 +8,10 @@ namespace cupola::cuda {
 namespace {
 
 constexpr int kStepBytes = 128, kMostStages = 16;
-constexpr int kReservedSharedBytes = 1024;  // The driver's, in each block.
-
-int64_t tiles(int64_t size, int64_t tile) { return (size + tile - 1) / tile; }
 
 /// The ways to divide a tile among crews.
-std::vector<ProductTiling> shapes(bool has_warpgroups) {
-  std::vector<ProductTiling> all;
+std::vector<GatherTiling> shapes(bool has_warpgroups) {
+  std::vector<GatherTiling> all;
   for (int columns : {16, 32, 64}) {
     all.push_back({16, columns, false, 1, 1, 4});
     all.push_back({32, columns, false, 2, 1, 2});
@@ -23,8 +20,8 @@ std::vector<ProductTiling> shapes(bool has_warpgroups) {
   if (has_warpgroups) {
     for (int columns : {16, 32, 48, 64, 96, 128}) {
       all.push_back({64, columns, true, 1, 1, 1});
-      all.push_back(columns % 32 == 0 ? ProductTiling{64, columns, true, 1, 2, 1}
-                                      : ProductTiling{64, columns, true, 1, 1, 2});
+      all.push_back(columns % 32 == 0 ? GatherTiling{64, columns, true, 1, 2, 1}
+                                      : GatherTiling{64, columns, true, 1, 1, 2});
     }
     for (int columns : {16, 32, 48, 64, 96, 128, 192, 256})
       all.push_back({128, columns, true, 2, 1, 1});
@@ -44,37 +41,34 @@ std::vector<ProductTiling> shapes(bool has_warpgroups) {
 /// on those the median error is 8%, and the best of the first four picks is within 1% of the best.
 class CostModel {
  public:
-  CostModel(const ProductWork& work, const Problem& problem)
+  CostModel(const GatherWork& work, const Setting& setting)
       : work_(work),
-        target_(problem.target),
-        batches_(work.sizes.batches.evaluate(problem.usual)),
-        rows_(work.sizes.rows.evaluate(problem.usual)),
-        columns_(work.sizes.columns.evaluate(problem.usual)),
-        steps_(tiles(work.sizes.depth.evaluate(problem.usual) * size_of(work.dtype), kStepBytes)),
-        floor_(roofline(problem)) {}
+        target_(setting.target),
+        batches_(work.batches.evaluate(setting.usual)),
+        rows_(work.rows.evaluate(setting.usual)),
+        columns_(work.columns.evaluate(setting.usual)),
+        steps_(tiles_over(work.depth.evaluate(setting.usual) * size_of(work.dtype), kStepBytes)),
+        floor_(setting.roofline) {}
 
-  [[nodiscard]] int64_t steps(const ProductTiling& t) const { return tiles(steps_, t.split); }
+  [[nodiscard]] int64_t steps(const GatherTiling& t) const { return tiles_over(steps_, t.split); }
 
-  [[nodiscard]] int64_t blocks(const ProductTiling& t) const {
-    return batches_ * tiles(rows_, t.rows) * tiles(columns_, t.columns) * t.split;
+  [[nodiscard]] int64_t blocks(const GatherTiling& t) const {
+    return batches_ * tiles_over(rows_, t.rows) * tiles_over(columns_, t.columns) * t.split;
   }
 
-  [[nodiscard]] bool is_wasteful(const ProductTiling& t) const {
+  [[nodiscard]] bool is_wasteful(const GatherTiling& t) const {
     const bool idle_share = (t.split - 1) * steps(t) >= steps_;
     return t.split > 1 &&
            (idle_share || t.rows < 8 * t.split || blocks(t) > int64_t{2} * target_.multiprocessors);
   }
 
-  [[nodiscard]] double microseconds(const ProductTiling& t) const {
+  [[nodiscard]] double microseconds(const GatherTiling& t) const {
     // Throughput terms count every block of a multiprocessor, and latency terms each round of them.
-    // A large cluster must fit in one group of multiprocessors, which leaves some of each unused.
-    const int usable =
-        t.split < 4 ? target_.multiprocessors : std::max(target_.multiprocessors * 10 / 11, 1);
-    const int64_t queued = std::max<int64_t>(tiles(blocks(t), usable), 1);
-    const int64_t fit =
-        (target_.shared_bytes + kReservedSharedBytes) / (t.shared_bytes() + kReservedSharedBytes);
-    const auto rounds =
-        static_cast<double>(tiles(queued, std::min<int64_t>({queued, 512 / t.threads(), fit})));
+    const int64_t queued =
+        std::max<int64_t>(tiles_over(blocks(t), usable_multiprocessors(target_, t.split)), 1);
+    const int64_t fit = blocks_fitting(t.shared_bytes(), target_);
+    const auto rounds = static_cast<double>(
+        tiles_over(queued, std::min<int64_t>({queued, 512 / t.threads(), fit})));
     const auto count = static_cast<double>(steps(t));
     const double area = t.rows * t.columns,
                  wrapped = 1 - std::min(1., t.stages / std::max(count, 1.));
@@ -87,7 +81,7 @@ class CostModel {
     const double throughput = static_cast<double>(queued) * (count * step_throughput + sums);
 
     const double step_latency = 0.081 + 0.034 / t.burst + (wrapped > 0 ? 0.067 / t.ahead : 0) +
-                                (work_.left_in_memory && work_.right_in_memory ? 0 : 0.87);
+                                (work_.in_memory ? 0 : 0.87);
     const double latency = rounds * (count * step_latency + 0.019 * area / t.threads() / t.split);
 
     const double fixed = 0.8 + (t.split > 1 ? 0.2 : 0) + (work_.repack ? 3.2 + 1.1 * floor_ : 0);
@@ -95,14 +89,14 @@ class CostModel {
   }
 
  private:
-  const ProductWork& work_;
+  const GatherWork& work_;
   const Target& target_;
   int64_t batches_, rows_, columns_, steps_;
   double floor_;
 };
 
 /// Gives a tiling as many stages as it can use and `room` holds. False if that is too few.
-bool fit_stages(ProductTiling& t, int64_t steps, bool steps_are_fixed, int room) {
+bool fit_stages(GatherTiling& t, int64_t steps, bool steps_are_fixed, int room) {
   const int lag = t.warpgroups ? 1 : 0, least = lag + 2;
   const int wanted =
       static_cast<int>(std::clamp<int64_t>(steps, steps_are_fixed ? 1 : least, kMostStages));
@@ -122,44 +116,44 @@ bool fit_stages(ProductTiling& t, int64_t steps, bool steps_are_fixed, int room)
 
 }  // namespace
 
-int ProductTiling::threads() const {
+int GatherTiling::threads() const {
   return (warpgroups ? 128 : 32) * row_crews * column_crews * depth_crews;
 }
 
-int ProductTiling::shared_bytes() const {
+int GatherTiling::shared_bytes() const {
   const int ring = stages * (rows + columns) * kStepBytes;
-  const int parts = depth_crews * rows * (columns | 16) * static_cast<int>(sizeof(float));
-  return split == 1 ? std::max(ring, parts) : ring + parts + 16;
+  const int inbox = outlet_bytes(rows, columns, split, depth_crews);
+  return (split == 1 ? std::max(ring, inbox) : ring + inbox) + moments_bytes(rows);
 }
 
-int ProductTiling::resident_blocks(const Target& target) const {
+Footprint GatherTiling::footprint(const Target& target) const {
   const int sums = rows * columns * depth_crews / threads();
-  const bool two_fit = 2 * shared_bytes() + kReservedSharedBytes <= target.shared_bytes;
-  return two_fit && sums <= 64 ? 2 : 1;
+  const bool two_fit = blocks_fitting(shared_bytes(), target) >= 2 && sums <= 64;
+  return {threads(), shared_bytes(), split, two_fit ? 2 : 1};
 }
 
-std::vector<Proposal> propose_tilings(const ProductWork& work, const Problem& problem) {
-  const Target& target = problem.target;
-  const CostModel model(work, problem);
-  const bool has_clusters = target.capability() >= 90;
-  std::vector<Proposal> proposals;
-  for (ProductTiling t : shapes(target.capability() == 90 && is_half(work.dtype))) {
+std::vector<Offer> offer_tilings(const GatherWork& work, const Setting& setting) {
+  const Target& target = setting.target;
+  const CostModel model(work, setting);
+  const bool may_split = target.capability() >= 90 && !work.has_norm;
+  std::vector<Offer> offers;
+  for (GatherTiling t : shapes(target.capability() == 90 && is_half(work.dtype))) {
     t.repack = work.repack;
     for (int split : {1, 2, 4, 8}) {
       t.split = split;
-      if ((split > 1 && !has_clusters) || model.is_wasteful(t)) continue;
+      if ((split > 1 && !may_split) || model.is_wasteful(t)) continue;
       // With half the shared memory, the next kernel can move in and fetch its weights.
       int previous = 0;
-      for (int room : {(target.shared_bytes - kReservedSharedBytes) / 2, target.shared_bytes}) {
-        if (!fit_stages(t, model.steps(t), work.sizes.depth.is_constant(), room) ||
+      for (int room : {half_of_shared(target), target.shared_bytes}) {
+        if (!fit_stages(t, model.steps(t), work.depth.is_constant(), room) ||
             std::exchange(previous, t.stages) == t.stages) {
           continue;
         }
-        proposals.push_back({t, model.microseconds(t)});
+        offers.push_back({t, model.microseconds(t), t.footprint(target), t.columns});
       }
     }
   }
-  return proposals;
+  return offers;
 }
 
 }  // namespace cupola::cuda

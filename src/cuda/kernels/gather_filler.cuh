@@ -1,39 +1,17 @@
 #pragma once
 
-// One step of a product's factor in shared memory, and how a block fills it.
+// How a block's threads fill the stages of gather.cuh.
 
-#include "mma.cuh"
-#include "scalar.cuh"
+#include "stage.cuh"
+#include "sums.cuh"
 
-namespace product {
-
-/// A step takes this many chunks of each row: 128 bytes.
-constexpr int kStepChunks = 8;
-
-/// Chunk c of row r lies at c ^ r % 8. Both ldmatrix and wgmma read that without bank conflicts.
-template <int kRows>
-struct Stage {
-  Run<u32, 4> at[kRows][kStepChunks];
-};
-
-CUPOLA_DEVICE u32 place_in_stage(u32 row, u32 chunk) {
-  return (row * kStepChunks + (chunk ^ row % 8)) * kChunkBytes;
-}
-
-/// Where a chunk of a factor is in memory. If it is not inside, it is zeros.
-struct Located {
-  const void* address;
-  bool is_inside;
-};
+namespace gather {
 
 /// A thread's part in filling stages from a factor, which is a printed functor with either
 ///   Located locate(batch, row, chunk), if kInMemory, and the chunk is copied asynchronously; or
 ///   void compute(batch, row, chunk, values), which may do any scalar work.
 /// kAlongRows says that neighbouring rows, not chunks, are neighbours in memory, and kReadOnce that
 /// the data should leave the cache first.
-///
-/// With kInterleaved, each 16 rows are so ordered that the four results which a lane holds of two
-/// adjacent accumulators are adjacent columns.
 template <class Config, class Factor, int kRows, bool kInterleaved>
 class Filler {
   using T = typename Config::Element;
@@ -98,12 +76,9 @@ class Filler {
   static CUPOLA_DEVICE int column() {
     return Factor::kAlongRows ? threadIdx.x / kRowsAtOnce : threadIdx.x % kStepChunks;
   }
-  static CUPOLA_DEVICE int interleave(int row) {
-    return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
-  }
 
   const Factor& factor_;
   Index batch_, row_, rows_, chunk_, chunks_;
 };
 
-}  // namespace product
+}  // namespace gather

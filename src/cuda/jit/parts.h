@@ -1,0 +1,59 @@
+#pragma once
+
+// The scalar work around a product, printed as the functors that the templates take. Each is over
+// the indices `batch`, `row`, and the `chunk` or `run` that `lane` goes along.
+
+#include "cuda/jit/functor.h"
+
+namespace cupola::cuda {
+
+/// The elements in 16 bytes.
+inline int64_t chunk_of(DType dtype) { return kAlignment / size_of(dtype); }
+
+/// A piece of a region, with its scalar program.
+struct Part {
+  Subgraph subgraph;
+  Program program;
+};
+
+/// A value [batches, rows, depth], in runs of `width` along the depth, which is padded with zeros.
+Part lower_factor(const Emitter& emitter, Value factor, int64_t width);
+/// Whether a factor is no more than aligned runs in memory.
+bool is_in_memory(const Part& factor);
+/// As kernels/gather_filler.cuh describes it. `may_copy` allows a factor in memory to be located.
+struct FactorUse {
+  bool may_copy = true, is_weight = false, read_once = false;
+};
+std::string print_factor(Instantiation& text, std::string_view name, const Part& factor,
+                         FactorUse use = {});
+
+/// The values that follow from a product's sums. Their last axis has `groups` runs of `columns`,
+/// and the axes before it are `batches` times `rows`.
+struct Results {
+  Values values;
+  Expr batches, groups, rows, columns;
+  Values earlier = {};  ///< What the product reads, if this kernel computes it too.
+  /// The reductions that a row's two moments stand for.
+  std::array<std::optional<Value>, 2> moments = {};
+};
+
+/// As kernels/outlet.cuh describes it, for a depth that is shared out in `parts`.
+std::string print_epilogue(Instantiation& text, std::string_view name, const Results& results,
+                           int parts);
+/// The shared memory that an outlet needs for a tile.
+int outlet_bytes(int rows, int columns, int split, int depth_crews);
+
+/// As kernels/depthwise_filter.cuh describes it. All else that the one result reads must be the
+/// same for every row.
+std::string print_activation(Instantiation& text, std::string_view name, const Results& results);
+
+/// Whether a value is known at load time, and differs along its last axis at most.
+bool is_channel_constant(const Emitter& emitter, Value value);
+
+/// Roughly how many instructions make `value` of `anchor`, if print_activation() can print them.
+std::optional<int> activation_ops(const Emitter& emitter, Value value, Value anchor);
+
+/// Whether `outputs` are an epilogue of `anchor`, and need nothing that the layers before it make.
+bool ends_in(const Emitter& emitter, const Values& outputs, Value anchor);
+
+}  // namespace cupola::cuda

@@ -1,0 +1,51 @@
+#pragma once
+
+// A warpgroup's tensor-core product, on sm_90a: C[64, N] += A[64, K] B[N, K]^T, with K two chunks
+// long. It reads shared memory itself while the threads go on, and leaves each warp's 16 rows in
+// mma's layout. The instruction names every accumulator, so the one for a kernel's N is printed.
+
+#include "mma.cuh"
+
+constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
+
+/// An operand whose swizzled rows are kRowBytes long, with kGroupBytes from each eight to the next.
+/// Adding n moves it on by n chunks. The swizzle has been seen to depend on the address alone, so
+/// it may start at any row; PTX does not promise that, and the tests of convolutions watch over it.
+template <int kRowBytes, int kGroupBytes = 8 * kRowBytes>
+CUPOLA_DEVICE u64 describe_matrix(SharedAddress start) {
+  constexpr u64 kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
+  return (start & 0x3ffff) / kChunkBytes | u64{1} << 16 | u64{kGroupBytes / kChunkBytes} << 32 |
+         kSwizzle << 62;
+}
+
+/// Orders this thread's writes to shared memory before a product's reads, given a barrier too.
+CUPOLA_DEVICE void publish_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Keeps the compiler from moving any use of the sums across this point.
+template <int N>
+CUPOLA_DEVICE void pin(Accumulator (&sums)[N]) {
+#pragma unroll
+  for (Accumulator& c : sums) {
+    asm volatile(""
+                 : "+f"(c.at[0][0]), "+f"(c.at[0][1]), "+f"(c.at[1][0]),
+                   "+f"(c.at[1][1])::"memory");
+  }
+}
+
+/// Makes one group of the products that `start` starts.
+template <int N, class Function>
+CUPOLA_DEVICE void start_products(Accumulator (&sums)[N], Function start) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  start();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits for all but the latest kPending groups.
+template <int kPending, int N>
+CUPOLA_DEVICE void wait_for_products(Accumulator (&sums)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  pin(sums);
+}

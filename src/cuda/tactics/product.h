@@ -1,0 +1,67 @@
+#pragma once
+
+// What the product tactics share with their forms, each of which is one template.
+
+#include "cuda/jit/parts.h"
+#include "cuda/tactics/factors.h"
+
+namespace cupola::cuda {
+
+/// A norm that a product has taken in. See kernels/moments.cuh.
+struct FoldedNorm {
+  std::optional<Value> sum;  ///< None for an RMS norm.
+  Value squares;
+  Values outputs;  ///< What else the region makes of the normalised rows.
+};
+
+/// A matmul or a convolution, and the region's outputs that follow from it.
+struct Product {
+  Value anchor;
+  Values outputs;
+  std::optional<FoldedNorm> norm = {};
+};
+
+/// Has the emitter compute a product of normalised rows from the rows themselves, if it can.
+std::optional<Product> fold_norm(Emitter& emitter, const Product& product, const Values& others);
+
+/// Prints the Epilogue and the Norm of a product whose rows are cut into `slices` tiles, and whose
+/// depth into `parts`. Returns the two as arguments.
+std::string print_sequel(Instantiation& text, const Product& product, Results results, int parts,
+                         Expr slices);
+/// The shared memory that the moments of a tile take.
+inline int moments_bytes(int rows) { return rows * 8 + 16; }
+
+/// What a product may use of the GPU.
+struct Setting {
+  Target target;
+  const Bindings& usual;
+  double roofline;
+};
+
+struct Offer {
+  Json tiling;
+  double microseconds;
+  Footprint footprint;
+  int columns;  ///< Of a tile.
+};
+
+/// One product's share of a kernel.
+struct Member {
+  Expr blocks;
+  Footprint footprint;
+  std::string statement;  ///< It may use `block`, counted from this member's first, and `trigger`.
+};
+
+struct Form {
+  std::string_view name;
+  std::vector<Offer> (*offer)(const Product& product, Emitter& emitter, const Setting& setting);
+  Member (*print)(const Product& product, const Json& tiling, Instantiation& text,
+                  const Problem& problem);
+};
+
+extern const Form kPatchForm, kStemForm, kGatherForm;
+
+/// Weights that at most this many blocks read should not push activations out of the cache.
+constexpr int64_t kFewReaders = 32;
+
+}  // namespace cupola::cuda

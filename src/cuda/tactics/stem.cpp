@@ -1,0 +1,119 @@
+// The form of a convolution on very few channels: kernels/stem.cuh.
+
+#include <bit>
+
+#include "cuda/tactics/product.h"
+
+namespace cupola::cuda {
+namespace {
+
+constexpr int kTileWidth = 16;
+
+struct StemTiling {
+  int warps, lines, columns;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StemTiling, warps, lines, columns)
+
+struct Stem {
+  Planar planar;
+  DType dtype;
+  int channels;    ///< Padded, so that adjacent windows start whole chunks apart.
+  int line_steps;  ///< Of the depth, for each line of the filter.
+
+  [[nodiscard]] int steps() const { return planar.down.taps * line_steps; }
+  [[nodiscard]] int patch_pixels(const StemTiling& t) const {
+    return planar.down.reach(t.warps * t.lines) * planar.along.reach(kTileWidth);
+  }
+  [[nodiscard]] Expr blocks(const StemTiling& t) const {
+    return planar.tiles(t.warps * t.lines, kTileWidth) * ceil_div(planar.result[3], t.columns);
+  }
+  [[nodiscard]] Footprint footprint(const StemTiling& t) const {
+    const int pitch =
+        (kTileWidth - 1) * planar.along.stride * channels * static_cast<int>(size_of(dtype)) +
+        line_steps * 32;
+    const int bytes = planar.down.reach(t.warps * t.lines) * pitch + t.columns * steps() * 32;
+    return {32 * t.warps, bytes + outlet_bytes(0, 0, 1, 1), 1, 2};
+  }
+};
+
+std::optional<Stem> find_stem(const Product& product, Emitter& emitter) {
+  const std::optional<Planar> planar = as_planar(emitter, product.anchor);
+  if (!planar || planar->groups != 1 || planar->is_pointwise() || planar->along.dilation != 1) {
+    return std::nullopt;
+  }
+  const auto& [dtype, filter] = emitter.graph()[planar->filter].type;
+  const int64_t chunk = chunk_of(dtype);
+  int64_t channels = std::max<int64_t>(std::bit_ceil<uint64_t>(filter[3].value()), chunk / 4);
+  while (channels * planar->along.stride % chunk != 0) channels *= 2;
+  if (channels > chunk) return std::nullopt;
+  return Stem{*planar, dtype, static_cast<int>(channels),
+              static_cast<int>(tiles_over(channels * planar->along.taps, 2 * chunk))};
+}
+
+std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting& setting) {
+  const std::optional<Stem> stem = find_stem(product, emitter);
+  if (!stem || stem->steps() > 48) return {};
+  std::vector<Offer> offers;
+  for (const auto& [warps, lines, most] : std::to_array<StemTiling>(
+           {{4, 1, 64}, {7, 1, 64}, {8, 1, 64}, {4, 2, 64}, {8, 2, 64}, {4, 2, 32}, {7, 2, 32}})) {
+    const StemTiling t{warps, lines, (balanced(stem->planar.result[3], most) + 15) / 16 * 16};
+    const Footprint footprint = stem->footprint(t);
+    const int64_t pixels_each = tiles_over(stem->patch_pixels(t), footprint.threads);
+    if (footprint.shared_bytes > half_of_shared(setting.target) ||
+        pixels_each * stem->channels > 96) {
+      continue;
+    }
+    // Reading the factors from shared memory takes longer than multiplying them.
+    const double reads = stem->steps() * warps * (lines + t.columns / 16.) * 4;
+    const double cycles = reads + 0.6 * stem->patch_pixels(t) + 0.9 * warps * lines * t.columns;
+    const auto queued = static_cast<double>(
+        tiles_over(stem->blocks(t).evaluate(setting.usual), setting.target.multiprocessors));
+    offers.push_back({t, 1.3 + queued * cycles / 1755, footprint, t.columns});
+  }
+  return offers;
+}
+
+Member print(const Product& product, const Json& tiling, Instantiation& text, const Problem&) {
+  const auto t = tiling.get<StemTiling>();
+  Emitter& emitter = text.emitter();
+  Builder& b = emitter.builder();
+  const Stem stem = find_stem(product, emitter).value();
+  const auto& [image, filter, down, along, groups, result] = stem.planar;
+  const Footprint footprint = stem.footprint(t);
+  text.config(stem.dtype, {{"kDown", down},
+                           {"kAlong", along},
+                           {"kChannels", stem.channels},
+                           {"kResultColumns", result[3]},
+                           {"kColumns", t.columns},
+                           {"kLines", t.lines},
+                           {"kSplit", 1},
+                           {"kDepthCrews", 1},
+                           {"kThreads", footprint.threads},
+                           {"kSharedBytes", footprint.shared_bytes}});
+
+  const Expr columns = round_up(result[3], t.columns),
+             line = stem.line_steps * 2 * chunk_of(stem.dtype);
+  Value weights = b.pad(filter, {columns, down.taps, along.taps, stem.channels});
+  weights = b.reshape(weights, {columns, down.taps, along.taps * stem.channels});
+  weights = b.reshape(b.pad(weights, {columns, down.taps, line}), {columns, line * down.taps});
+
+  const Shape& input = b.shape(image);
+  const Value pixels = b.reshape(image, {1, input[0] * input[1] * input[2], input[3]});
+  const std::vector sizes{text.size(input[1]), text.size(input[2]), text.size(result[1]),
+                          text.size(result[2])};
+  const std::vector arguments{
+      print_factor(text, "Image", lower_factor(emitter, pixels, stem.channels),
+                   {.may_copy = false}),
+      text.pointer("const void", pack_pairs(emitter, weights, false)),
+      print_epilogue(text, "Epilogue", {product.outputs, 1, 1, stem.planar.pixels(), result[3]},
+                     1)};
+  return {stem.blocks(t), footprint,
+          fmt::format("stem::run<Config>(block, {{{}}}, {}, trigger)", fmt::join(sizes, ", "),
+                      fmt::join(arguments, ", "))};
+}
+
+}  // namespace
+
+const Form kStemForm{"stem", offer, print};
+
+}  // namespace cupola::cuda
