@@ -7,8 +7,16 @@
 #include "base/check.h"
 
 namespace cupola::cpu {
+namespace {
 
 using Kind = Operation::Kind;
+
+void check_reach(const Tensor& tensor, int64_t low, int64_t high) {
+  require(low >= 0 && high < tensor.elements,
+          "a program reaches elements {} to {} of a tensor of {}", low, high, tensor.elements);
+}
+
+}  // namespace
 
 Interpreter::Interpreter(const Routine& routine, Traversal traversal,
                          std::span<void* const> tensors)
@@ -79,8 +87,7 @@ void* Interpreter::address(const Operation& access, Line position, int64_t lanes
   const Tensor& tensor = routine_.tensors[access.tensor];
   const auto [first, step] = position;
   const int64_t last = first + step * (lanes - 1);
-  require(std::min(first, last) >= 0 && std::max(first, last) < tensor.elements,
-          "a program reaches elements {} to {} of a tensor of {}", first, last, tensor.elements);
+  check_reach(tensor, std::min(first, last), std::max(first, last));
   return static_cast<std::byte*>(tensors_[access.tensor]) + first * tensor.element_bytes;
 }
 
@@ -136,9 +143,13 @@ void Interpreter::execute(int value, int64_t lanes) {
         result = own;
       }
       break;
-    case Kind::gather:
+    case Kind::gather: {
+      const auto [low, high] =
+          std::ranges::minmax(std::span(static_cast<const int64_t*>(operand(0)), lanes));
+      check_reach(routine_.tensors[operation.tensor], low, high);
       operation.loop(own, tensors_[operation.tensor], operand(0), nullptr, lanes);
       break;
+    }
     case Kind::apply: {
       // An op with fewer operands is given its last one again, and ignores it.
       const size_t last = operation.operands.size() - 1;
