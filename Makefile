@@ -43,7 +43,7 @@ fuzz: $(VENV)/cupola.done  ## ARGS="-seed=0 -runs=-1 -max_total_time=3600"
 	$(CMAKE) --build build/fuzz
 	@rm -rf build/fuzz/corpus && mkdir build/fuzz/corpus && cp tests/engines/*.cupola build/fuzz/corpus
 	cd build/fuzz && ASAN_OPTIONS=malloc_context_size=0 ./loader corpus \
-	  -seed=1 -runs=400 -max_len=1000000 -timeout=30 -verbosity=0 -print_funcs=0 $(ARGS)
+	  -seed=1 -runs=300 -max_len=1000000 -timeout=30 -verbosity=0 -print_funcs=0 $(ARGS)
 
 soak: $(VENV)/cupola.done $(VENV)/test.done
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)

@@ -141,7 +141,7 @@ def test_a_graph_is_checked_before_it_is_planned_again(path, value, cause, saved
 @pytest.mark.parametrize("library", ["cuDNN", "cuBLASLt"])
 def test_another_library_is_planned_for_once(library, device, tmp_path, monkeypatch):
     model, x = Model().eval().to(device), randn(2, 3, 5, 5, device=device)
-    cupola.save(build(model, [x]), tmp_path / "new.cupola")
+    cupola.save(build(model, [x], precision="fp32"), tmp_path / "new.cupola")
     change = setting(f"plan target libraries {library}", 1)
     old = rewrite(tmp_path / "new.cupola", tmp_path / "old.cupola", change)
     monkeypatch.setenv("CUPOLA_CACHE_DIR", str(tmp_path / "cache"))

@@ -26,6 +26,8 @@ pytest.importorskip("ray")
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "on_ray"
 
+pytestmark = pytest.mark.xdist_group("ray")  # One Ray at a time: some of its ports are fixed.
+
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):

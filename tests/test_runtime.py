@@ -23,10 +23,10 @@ def batch(model):
 
 
 def test_the_arena_does_not_grow_with_depth(device):
-    shallow, deep = network(device, 3), network(device, 12)
-    small, large = (build(model, [batch(model)]).report.memory for model in (shallow, deep))
+    models = [network(device, depth) for depth in (3, 6, 12)]
+    small, medium, large = (build(model, [batch(model)]).report.memory for model in models)
     assert large.activations == small.activations > 0
-    assert large.weights == 4 * small.weights
+    assert large.weights - medium.weights == 2 * (medium.weights - small.weights) > 0
 
 
 def test_tied_weights_are_held_once(device):

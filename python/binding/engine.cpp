@@ -51,7 +51,7 @@ Shared compile(const Draft& draft, const nb::dict& weights, const Texts& state_k
 }
 
 template <class Source>
-Bundle load(Source source, const Text& device) {
+Bundle load(const Source& source, const Text& device) {
   const auto result = std::make_shared<Bundle>();
   run_interruptibly(
       [=](const Progress& report) { *result = Bundle::load(source, {device, report}); },
