@@ -55,7 +55,7 @@ def growth_over(work: Callable[[], object], device: str) -> Figures:
 def many_calls(module: nn.Module, example: Tensor, calls: int, seconds: float) -> Figures:
     """Each thread has a stream and inputs of its own. It stops early if time runs out."""
     device = example.device.type
-    streams = [torch.cuda.Stream() if device == "cuda" else None for _ in range(THREADS)]
+    streams = [torch.cuda.Stream() if device == "cuda" else None for _ in range(THREADS)]  # type: ignore[no-untyped-call]
     inputs = [[torch.randn_like(example) for _ in range(ROUND)] for _ in streams]
     serial = [torch.stack([module(x) for x in own]).view(torch.uint8) for own in inputs]
     memory_mib(device)

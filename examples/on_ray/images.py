@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 SIDE = 224
 MOST_IMAGES = 32
@@ -21,7 +21,7 @@ def decode(source: Path | IO[bytes]) -> Pixels:
         if picture.mode.startswith("I"):  # Conversion would clip 16-bit grey, not scale it.
             picture = picture.convert("I").point(lambda level: level / 257)
         picture = ImageOps.fit(picture.convert("RGBA"), (SIDE, SIDE))
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ValueError("not an image format that Pillow knows") from error
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(str(error)) from error

@@ -26,11 +26,12 @@ class DeviceError(Error):
 def raise_if_out_of_memory(error: BaseException) -> None:
     """If PyTorch's allocator raised `error`, raises a DeviceError that is of its class too."""
     if type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error):
-        raise _also_a_device_error(type(error))(f"no memory is left for this: {error}") from error
+        base: type = type(error)
+        raise _also_a_device_error(base)(f"no memory is left for this: {error}") from error
 
 
 @functools.cache
-def _also_a_device_error(base: type[BaseException]) -> type[BaseException]:
+def _also_a_device_error(base: type) -> type[BaseException]:
     def reduce(error: BaseException) -> tuple[object, ...]:
         return DeviceError, error.args
 
