@@ -111,7 +111,11 @@ def indexing(x, index, grid):
         "apart": x[index, :, grid],
         "nearest": F.interpolate(x[None], scale_factor=(1.5, 2.7)),
         "nearest to size": F.interpolate(x[None], size=(10, 4)),
-        "nearest, to the same size": [F.interpolate(y, scale_factor=1.1) for y in (x, x[None])],
+        "a factor that changes no size": [
+            F.interpolate(y, scale_factor=1.15, mode=mode)
+            for y in (x, x[None], x[None, None])
+            for mode in ("nearest", "nearest-exact")
+        ],
         "nearest-exact": F.interpolate(x, size=11, mode="nearest-exact"),
     }
 

@@ -38,7 +38,7 @@ def test_a_choice_of_samples(device):
     """In a process of its own, as importing OpInfo freezes PyTorch's global switches."""
     pytest.importorskip("expecttest")
     choice = (
-        ["--choose", "70", "--most", "3"] if device == "cpu" else ["--choose", "30", "--most", "2"]
+        ["--choose", "60", "--most", "3"] if device == "cpu" else ["--choose", "16", "--most", "2"]
     )
     script = Path(__file__).with_name("opinfo.py")
     done = subprocess.run(

@@ -190,7 +190,8 @@ def test_recurrent_layer_over_a_dynamic_length(device):
 def test_dynamic_sizes(device):
     def table(x, weight):
         row, index = x[0, 0], (x[0, 0, 0] > 0).long()
-        grid = x.permute(0, 2, 3, 1)[..., :2]
+        grid, attend = x.permute(0, 2, 3, 1)[..., :2], F.scaled_dot_product_attention
+        tokens = x[..., :4].repeat(1, 1, 1, 2)
         return {
             "transposed": F.conv_transpose2d(x, weight, None, 2, 1, 1),
             "resize": [F.interpolate(x, (7, 9), mode=mode) for mode in ("nearest", "bicubic")],
@@ -203,7 +204,9 @@ def test_dynamic_sizes(device):
             "moves": (x.roll(-2, -1), row.diagonal(1), x.flip(2).tril()),
             "order": (*row.sort(), *row.topk(2, 0), row.cumsum(1), row.median(0).values),
             "scatter": row.index_add(1, index, row),
-            "head size": F.scaled_dot_product_attention(x, x, x, is_causal=True),
+            "masked attention": attend(tokens, tokens, tokens, row @ row.T > 0),
+            # On a GPU, export fixes the head size to what one of PyTorch's kernels takes.
+            "head size": None if x.is_cuda else attend(x, x, x, is_causal=True),
         }
 
     model, weight = Function(table), randn(3, 2, 3, 3, device=device)

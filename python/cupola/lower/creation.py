@@ -9,7 +9,7 @@ from cupola.lower.tensor import Operand, Scalar, Tensor
 
 @lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 @lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
-@lowers(aten.empty_strided.default, aten.empty_permuted.default)
+@lowers(aten.empty_strided.default, aten.empty_permuted.default, aten.new_empty_strided.default)
 def zeros(out: Result, *_: object, **__: object) -> Tensor:
     return out.full(0)
 

@@ -15,12 +15,10 @@ from cupola.lower.registry import aten, lowered_ops
 
 # Beyond export's default ones.
 _ALSO_DECOMPOSED = [
-    *(aten.addcdiv, aten.addcmul, aten.addr, aten.aminmax, aten.angle, aten.dist),
-    *(aten.frac, aten.isneginf, aten.isposinf, aten.linalg_cross),
-    *(aten.logaddexp, aten.logaddexp2, aten.narrow_copy, aten.norm, aten.renorm, aten.round),
-    *(aten.take, aten.trace, aten.vdot, aten.xlogy, aten._euclidean_dist),
-    *(aten.native_batch_norm),
-    *(aten._batch_norm_no_update, aten.cudnn_batch_norm),
+    *(aten.addcdiv, aten.addcmul, aten.addr, aten.aminmax, aten.dist, aten.frac, aten.isneginf),
+    *(aten.isposinf, aten.linalg_cross, aten.logaddexp, aten.logaddexp2, aten.narrow_copy),
+    *(aten.norm, aten.renorm, aten.trace, aten.vdot, aten.xlogy, aten._euclidean_dist),
+    *(aten.native_batch_norm, aten._batch_norm_no_update, aten.cudnn_batch_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.nll_loss2d_forward),
 ]
 

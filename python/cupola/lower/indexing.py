@@ -57,6 +57,11 @@ def index_select(out: Result, x: Tensor, axis: int, index: Tensor) -> Tensor:
     return x.at_least_1d().take(axis, index).reshape(out.shape)
 
 
+@lowers(aten.take.default)
+def take(out: Result, x: Tensor, index: Tensor) -> Tensor:
+    return advanced_index(out, x.flatten(), [index])
+
+
 @lowers(aten.gather.default)
 def gather(out: Result, x: Tensor, axis: int, index: Tensor, **_: object) -> Tensor:
     if any(same(size, 0) for size in out.shape):

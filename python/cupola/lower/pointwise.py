@@ -89,6 +89,16 @@ def reciprocal(out: Result, x: Tensor) -> Tensor:
     return 1 / out.cast(x)
 
 
+@lowers(aten.round.decimals)
+def round_to(out: Result, x: Tensor, *, decimals: int) -> Tensor:
+    if not x.dtype.is_floating_point:
+        return x
+    x, scale = x.widen(), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return out.cast((x / scale).unary("round") * scale)
+    return out.cast((x * scale).unary("round") / scale)
+
+
 @lowers(aten.atan2.default)
 def atan2(out: Result, y: Tensor, x: Tensor) -> Tensor:
     return y.binary("atan2", out.cast(y), out.cast(x))

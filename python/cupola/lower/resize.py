@@ -54,7 +54,7 @@ class _Axis:
     index: int
     factor: float | None
     align_corners: bool
-    keeps_shape: Tensor  # Whether every axis keeps its size.
+    keeps_shape: Tensor  # Whether every axis keeps its size: eager on a GPU then blends nothing.
 
     @property
     def old(self) -> Extent:
@@ -80,10 +80,7 @@ class _Axis:
         number = self.x.builder.literal
         if self.align_corners:
             return number(self.old - 1, dtype) / number(self.new - 1, dtype).max(1)
-        if not self.factor:
-            return number(self.old, dtype) / self.new
-        ratio = number(1 / self.factor, dtype)
-        return ratio if self.on_cpu else self.keeps_shape.where(1, ratio)
+        return number(1 / self.factor, dtype) if self.factor else number(self.old, dtype) / self.new
 
     def positions(self, dtype: torch.dtype) -> Tensor:
         """The coordinates of the new samples, shaped to broadcast against the result."""
@@ -98,11 +95,17 @@ def _nearest(axis: _Axis) -> Tensor:
     for times in (1, 2):
         if axis.is_exactly(times):
             return axis.x.repeat_each(axis.index, times)
-    ratio = axis.ratio(torch.float32)
+    ratio = _nearest_ratio(axis)
     if axis.on_cpu and axis.factor:
         by_size = axis.happens_to_be(1).where(1, axis.happens_to_be(2).where(0.5, ratio))
         ratio = _takes_channels_last_kernel(axis.out).where(by_size, ratio)
     return axis.read(axis.positions(torch.float32) * ratio)
+
+
+def _nearest_ratio(axis: _Axis) -> Tensor:
+    """On a GPU, eager's kernel for images copies an axis that keeps its size."""
+    ratio = axis.ratio(torch.float32)
+    return ratio if axis.on_cpu or axis.x.rank != 4 else axis.happens_to_be(1).where(1, ratio)
 
 
 def _takes_channels_last_kernel(out: Result) -> Tensor:
@@ -116,7 +119,7 @@ def _takes_channels_last_kernel(out: Result) -> Tensor:
 def _nearest_exact(axis: _Axis) -> Tensor:
     if axis.is_exactly(1):
         return axis.x
-    return axis.read((axis.positions(torch.float32) + 0.5) * axis.ratio(torch.float32))
+    return axis.read((axis.positions(torch.float32) + 0.5) * _nearest_ratio(axis))
 
 
 def _blend(weights: Filter, axis: _Axis) -> Tensor:
@@ -129,8 +132,10 @@ def _blend(weights: Filter, axis: _Axis) -> Tensor:
     source = position * ratio if axis.align_corners else (position + 0.5) * ratio - 0.5
     if weights is linear_weights:
         source = source.max(0)
-        if axis.on_cpu:  # There eager copies an axis that keeps its size, whatever the factor.
-            source = axis.happens_to_be(1).where(position, source)
+    if not axis.on_cpu:
+        source = axis.keeps_shape.where(position, source)
+    elif weights is linear_weights:
+        source = axis.happens_to_be(1).where(position, source)
     below = source.unary("floor")
     taps = weights(source - below)
     first = 1 - len(taps) // 2

@@ -27,7 +27,7 @@ def identity(out: Result, x: Tensor, **_: object) -> Tensor:
     aten.reshape_as.default,
     aten.unsqueeze.default,
 )
-@lowers(aten.flatten.using_ints, aten.unflatten.int)
+@lowers(aten.flatten.using_ints, aten.unflatten.int, aten.view_copy.default)
 def reshape(out: Result, x: Tensor, *_: object) -> Tensor:
     return x.reshape(out.shape)
 
@@ -59,7 +59,7 @@ def repeat(out: Result, x: Tensor, counts: Sequence[Extent]) -> Tensor:
     return tiles.reshape(out.shape)
 
 
-@lowers(aten.permute.default)
+@lowers(aten.permute.default, aten.permute_copy.default)
 def permute(out: Result, x: Tensor, order: Sequence[int]) -> Tensor:
     return x.permute(order)
 
@@ -113,7 +113,7 @@ def split(out: Result, x: Tensor, _: object, axis: int) -> list[Tensor]:
     return split_with_sizes(out, x, lengths, axis)
 
 
-@lowers(aten.unbind.int)
+@lowers(aten.unbind.int, aten.unbind_copy.int)
 def unbind(out: Result, x: Tensor, axis: int) -> list[Tensor]:
     return [select(out, x, axis, index) for index in range(out.count)]
 
