@@ -144,5 +144,5 @@ def complex_arguments_and_weights():
             return torch.view_as_real(pairs * self.turn * phase.conj() + 1j).relu()
 
     net = Net(4, 4)
-    net.turn = torch.polar(torch.ones(2), torch.rand(2))
+    net.register_buffer("turn", torch.polar(torch.ones(2), torch.rand(2)))
     return call(net, torch.randn(3, 4), torch.randn(3, 1, dtype=torch.complex64))
