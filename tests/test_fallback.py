@@ -1,6 +1,8 @@
 """Models that are divided between engines and PyTorch."""
 
 import inspect
+import os
+import random
 import subprocess
 import sys
 import warnings
@@ -105,6 +107,34 @@ def test_engines_are_as_few_as_can_be(name, device, tmp_path):
     loaded = reloaded(compiled, tmp_path)
     assert torch.equal(loaded(x), compiled(x))
     assert loaded.report == compiled.report
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a.sin() * b,
+    lambda a, b: twice(a),
+    lambda a, b: twice(a.t()),
+    lambda a, b: a.t(),
+    lambda a, b: a.sort(1).values - b.max(0).values,
+    lambda a, b: a.add_(b * 0.5),
+    lambda a, b: a.copy_(twice(b)),
+    lambda a, b: a[0].neg_().expand(3, 3).clone(),
+    lambda a, b: torch.ones(3, 3).tril(),
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CUPOLA_TEST_GRAPHS", "6"))))
+def test_random_programs_with_views_and_writes(seed):
+    def function(*values):
+        choose, values = random.Random(seed), list(values)
+        for _ in range(10):
+            values.append(choose.choice(STEPS)(*choose.choices(values, k=2)))
+        return choose.choices(values, k=4)
+
+    ours, theirs = ([x.clone() for x in inputs] for inputs in [torch.randn(3, 3, 3)] * 2)
+    compiled = build(Function(function), ours)
+    for _ in range(2):
+        torch.testing.assert_close((compiled(*ours), ours), (function(*theirs), theirs))
 
 
 def test_weights_fold_in_the_engine_that_needs_them():

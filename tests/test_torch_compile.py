@@ -186,9 +186,10 @@ def test_bad_options():
 
 NEW_PROCESS = """
 import sys, torch
+{}
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).to(sys.argv[1])
 x = torch.randn(32, 64, device=sys.argv[1])
-torch.testing.assert_close(torch.compile(model, backend="cupola")(x), model(x))
+torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
 assert "cupola" in sys.modules
 """
 
@@ -197,13 +198,19 @@ assert "cupola" in sys.modules
     not importlib.metadata.entry_points(group="torch_dynamo_backends", name="cupola"),
     reason="the package is not installed",
 )
-def test_found_by_name_and_a_second_process_tunes_nothing(device, tmp_path):
-    entries = []
-    for _ in range(2 if device == "cuda" else 1):
-        environment = os.environ | {"CUPOLA_CACHE_DIR": str(tmp_path)}
-        subprocess.run([sys.executable, "-c", NEW_PROCESS, device], env=environment, check=True)
+def test_found_by_name():
+    script = NEW_PROCESS.format("backend = 'cupola'")
+    subprocess.run([sys.executable, "-c", script, "cpu"], check=True)
+
+
+@pytest.mark.gpu
+def test_second_process_adds_nothing_to_the_cache(tmp_path):
+    script, entries = NEW_PROCESS.format("from cupola.backend import backend"), []
+    environment = os.environ | {"CUPOLA_CACHE_DIR": str(tmp_path)}
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script, "cuda"], env=environment, check=True)
         entries.append({path: path.stat().st_ino for path in tmp_path.rglob("*")})
-    assert entries[0] == entries[-1]
+    assert entries[0] and entries[0] == entries[1]
 
 
 class Part(nn.Module):
