@@ -36,7 +36,7 @@ sanitize: $(VENV)/cupola.done $(VENV)/test.done
 
 races: $(VENV)/cupola.done
 	$(CMAKE) --build build/cmake --target races
-	CUPOLA_CPU_BASELINE=1 TSAN_OPTIONS=halt_on_error=1 build/cmake/races tests/engines/format1_cpu.cupola
+	CUPOLA_CPU_BASELINE=1 TSAN_OPTIONS=halt_on_error=1 build/cmake/races tests/engines/format?_cpu.cupola
 
 fuzz: $(VENV)/cupola.done  ## ARGS="-seed=0 -runs=-1 -max_total_time=3600"
 	$(CMAKE) -S tests/fuzz -B build/fuzz -G Ninja -C build/cmake/fuzz_settings.cmake --log-level=ERROR

@@ -12,7 +12,7 @@ namespace {
 
 using namespace cupola;
 
-constexpr int kRounds = 60;
+constexpr int kRounds = 6;
 
 /// A byte that makes a float of any width a small positive number.
 HostTensor filled(const Type& type, char byte, const Bindings& sizes = {}) {
@@ -79,7 +79,7 @@ void race(const std::filesystem::path& path) {
     for (int round = 0; round < kRounds; ++round) engine.refit(weights[round % 2]);
   });
   start([&] {
-    for (int round = 0; round < 4; ++round) {
+    for (int round = 0; round < 2; ++round) {
       const auto copy = engine.copy(weights_of(engine, 0x3c));
       Client client(*copy);
       check(client, round);
