@@ -168,6 +168,16 @@ def normed(seed):
     return Normed(), [randn(*rows, width) + 30 * randn(*rows, 1) ** 3 / 8]
 
 
+def deep(seed):
+    """Few results from long sums: a convolution, or for odd seeds a matmul before a norm."""
+    draw = random.Random(seed)
+    if seed % 2 == 0:
+        layers = nn.Conv2d(256, draw.choice([40, 128]), 3, padding=1), nn.ReLU()
+        return Block(*layers), [randn(1, draw.randint(4, 7), 7, 256)]
+    layers = nn.Linear(3072, 96), nn.LayerNorm(96)
+    return nn.Sequential(*layers), [randn(draw.choice([9, 40]), 3072)]
+
+
 def siblings(seed):
     """Projections of separate inputs, or for odd seeds a strided block's two convolutions."""
     draw = random.Random(seed)

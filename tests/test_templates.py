@@ -25,7 +25,7 @@ CASES = (
     ]
     + [
         (family, seed)
-        for family in (products.linear, products.batched, products.siblings)
+        for family in (products.linear, products.batched, products.siblings, products.deep)
         for seed in range(3)
     ]
 )
@@ -47,6 +47,11 @@ def test_neighbouring_layers_share_a_kernel(target):
     assert tactics(mobile_block(), [randn(1, 56, 56, 24)], target) == ["inverted_residual"]
     assert tactics(*products.case(products.normed, 1), target) == ["normed_product"]
     assert tactics(*products.case(products.siblings, 0), target) == ["sibling_products"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_without_clusters_a_second_kernel_adds_up_a_split_depth(seed):
+    assert tactics(*products.case(products.deep, seed), "sm_89") == ["split_product", "generated"]
 
 
 def test_a_gate_is_one_kernel():

@@ -20,10 +20,24 @@ Step generic_step(const Graph& graph, const Problem& problem, Sources& sources) 
 
 const Backend& backend() {
   static const std::array tactics{
-      kGenerated,     kProduct,       kNormedProduct, kTwoProducts,
-      kThreeProducts, kDepthwise,     kDepthwisePair, kInvertedResidual,
-      kExcite,        kSqueezeExcite, kAttention,     kCublasLt,
-      kCudnn,         kScan,          kSort,          kScatter,
+      kGenerated,
+      kProduct,
+      kNormedProduct,
+      kTwoProducts,
+      kThreeProducts,
+      kSplitProduct,
+      kSplitReducedProduct,
+      kDepthwise,
+      kDepthwisePair,
+      kInvertedResidual,
+      kExcite,
+      kSqueezeExcite,
+      kAttention,
+      kCublasLt,
+      kCudnn,
+      kScan,
+      kSort,
+      kScatter,
   };
   static const Backend backend{tactics, generic_step, compile_kernel, true};
   return backend;

@@ -38,28 +38,27 @@ class Moments {
     if constexpr (Norm::kStores) norm_.load(0, op::max<Index>(row_, 0), run_);
   }
 
-  /// Measured from the row's first element, the squares cannot cancel however large the mean is.
-  /// mma.sync could do the adding, but next to wgmma it stalls both.
+  /// Reads a step, and adds up the one before it while that is on its way. mma.sync could do the
+  /// adding, but next to wgmma it stalls both.
   CUPOLA_DEVICE void take(const void* stage, int step) {
     const u32 row = op::min<u32>(thread() / kTeam, Tile::kCount - 1);
     const auto chunk_at = [&](u32 chunk) {
       return reinterpret_cast<const T*>(static_cast<const u8*>(stage) + place_in_stage(row, chunk));
     };
-    if (Norm::kCentred && step == 0) origin_ = widen(*chunk_at(0));
-    CUPOLA_UNROLL for (int i = 0; i < kChunksEach; ++i) {
-      const u32 chunk = thread() % kTeam * kChunksEach + i;
-      if (kDepthChunks % kStepChunks != 0 && step * kStepChunks + chunk >= kDepthChunks) break;
-      const Run<T, kChunk> run = load_run<kChunk>(chunk_at(chunk));
-      CUPOLA_UNROLL for (int j = 0; j < kChunk; ++j) {
-        const f32 x = Norm::kCentred ? widen(run.at[j]) - origin_ : widen(run.at[j]);
-        if constexpr (Norm::kCentred) sums_[j % kChains] += x;
-        squares_[j % kChains] = fmaf(x, x, squares_[j % kChains]);
-      }
+    Run<T, kChunk> next[kChunksEach];
+    CUPOLA_UNROLL for (int i = 0; i < kChunksEach; ++i) next[i] =
+        load_run<kChunk>(chunk_at(first_chunk() + i));
+    if (step > 0) {
+      add(kStepChunks);
+    } else if constexpr (Norm::kCentred) {
+      origin_ = widen(*chunk_at(0));
     }
+    CUPOLA_UNROLL for (int i = 0; i < kChunksEach; ++i) held_[i] = next[i];
   }
 
   /// Leaves each row's sum, and its sum of squares (about the mean, if centred).
-  CUPOLA_DEVICE void share(RowMoments* moments) const {
+  CUPOLA_DEVICE void share(RowMoments* moments) {
+    add((Norm::kDepth / kChunk - 1) % kStepChunks + 1);
     const f32 sum = total(sums_), squares = total(squares_);
     if (thread() % kTeam != 0 || thread() / kTeam >= Tile::kCount) return;
     RowMoments& row = moments[thread() / kTeam];
@@ -78,9 +77,21 @@ class Moments {
   }
 
  private:
-  static constexpr int kDepthChunks = Norm::kDepth / kChunk;
-
   static CUPOLA_DEVICE u32 thread() { return threadIdx.x % kThreads; }
+
+  static CUPOLA_DEVICE u32 first_chunk() { return thread() % kTeam * kChunksEach; }
+
+  /// Measured from the row's first element, the squares cannot cancel however large the mean is.
+  CUPOLA_DEVICE void add(u32 chunks) {
+    CUPOLA_UNROLL for (int i = 0; i < kChunksEach; ++i) {
+      if (chunks < kStepChunks && first_chunk() + i >= chunks) break;
+      CUPOLA_UNROLL for (int j = 0; j < kChunk; ++j) {
+        const f32 x = Norm::kCentred ? widen(held_[i].at[j]) - origin_ : widen(held_[i].at[j]);
+        if constexpr (Norm::kCentred) sums_[j % kChains] += x;
+        squares_[j % kChains] = fmaf(x, x, squares_[j % kChains]);
+      }
+    }
+  }
 
   static CUPOLA_DEVICE f32 total(const f32 (&chains)[kChains]) {
     f32 sum = (chains[0] + chains[1]) + (chains[2] + chains[3]);
@@ -102,6 +113,7 @@ class Moments {
   const Tile tile_;
   const u32 slice_;
   Index row_, run_;
+  Run<T, kChunk> held_[kChunksEach];
   f32 origin_ = 0, sums_[kChains] = {}, squares_[kChains] = {};
 };
 

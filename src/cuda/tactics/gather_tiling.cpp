@@ -81,7 +81,7 @@ class CostModel {
     const double throughput = static_cast<double>(queued) * (count * step_throughput + sums);
 
     const double step_latency = 0.081 + 0.034 / t.burst + (wrapped > 0 ? 0.067 / t.ahead : 0) +
-                                (work_.in_memory ? 0 : 0.87);
+                                (work_.in_memory ? 0 : 0.87) + (work_.has_norm ? 0.17 : 0);
     const double latency = rounds * (count * step_latency + 0.019 * area / t.threads() / t.split);
 
     const double fixed = 0.8 + (t.split > 1 ? 0.2 : 0) + (work_.repack ? 3.2 + 1.1 * floor_ : 0);

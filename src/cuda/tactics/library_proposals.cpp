@@ -67,6 +67,7 @@ Rehearsal rehearse(const Problem& problem, const Tactic& tactic, const LibraryAd
 
 std::vector<Proposal> propose_forms(const Problem& problem, const Tactic& tactic,
                                     const LibraryAdvisor& advisor, const std::vector<Json>& forms) {
+  if (!problem.target.limits.empty()) return {};  // A library would not keep to them.
   auto* gpu = static_cast<Gpu*>(problem.device);
   const bool is_static = symbols_of(problem.region.graph).empty();
   std::vector<Proposal> proposals;

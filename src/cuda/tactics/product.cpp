@@ -18,6 +18,9 @@ namespace {
 /// Beyond this much work, a launch saved is not worth the candidates' compile time.
 constexpr double kLongestShared = 25;
 
+/// Where another form applies, gathering falls this far behind what the two cost models say.
+constexpr double kGatherHandicap = 1.2;
+
 /// Gathering comes last, as it may lay tensors out anew in a rehearsal that the forms share.
 const std::array kForms{&kPatchForm, &kStemForm, &kGatherForm};
 
@@ -66,23 +69,6 @@ std::vector<Product> find_products(const Region& region, Emitter& emitter) {
   return folded ? std::vector{*folded} : std::vector<Product>();
 }
 
-/// The best first. A sibling gets a share of the GPU in proportion to its work.
-std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
-                              const Problem& problem) {
-  Setting setting{problem.target, problem.usual, roofline(problem)};
-  setting.target.multiprocessors =
-      std::max(1, static_cast<int>(share * problem.target.multiprocessors));
-  std::vector<Offer> all;
-  for (const Form* form : kForms) {
-    for (Offer& offer : form->offer(product, emitter, setting)) {
-      offer.tiling["form"] = form->name;
-      all.push_back(std::move(offer));
-    }
-  }
-  std::ranges::stable_sort(all, {}, &Offer::microseconds);
-  return all;
-}
-
 /// Whether a sibling can run in the launch that `lead` needs, and is cut alike.
 bool goes_with(const Offer& lead, const Offer& other, const Target& target) {
   const Footprint &a = lead.footprint, &b = other.footprint;
@@ -103,7 +89,8 @@ std::vector<Proposal> propose(const Problem& problem) {
   const std::vector<Product> products = find_products(problem.region, rehearsal);
   if (products.empty()) return {};
 
-  // Moving data counts for more than arithmetic at these sizes, so the shares are evened out.
+  // A sibling gets a share of the GPU by its work. Moving data counts for more than arithmetic at
+  // these sizes, so the shares are evened out.
   std::vector<double> work;
   for (Value anchor : problem.region.anchors())
     work.push_back(std::sqrt(
@@ -133,10 +120,35 @@ std::vector<Proposal> propose(const Problem& problem) {
 }
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
+  launch_products(find_products(problem.region, emitter), config, emitter, problem);
+}
+
+}  // namespace
+
+std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
+                              const Problem& problem) {
+  Setting setting{problem.target, problem.usual, roofline(problem)};
+  setting.target.multiprocessors =
+      std::max(1, static_cast<int>(share * problem.target.multiprocessors));
+  std::vector<Offer> all;
+  for (const Form* form : kForms) {
+    const double handicap = all.empty() ? 1 : kGatherHandicap;
+    for (Offer& offer : form->offer(product, emitter, setting)) {
+      offer.tiling["form"] = form->name;
+      offer.microseconds *= form == &kGatherForm ? handicap : 1;
+      all.push_back(std::move(offer));
+    }
+  }
+  std::ranges::stable_sort(all, {}, &Offer::microseconds);
+  return all;
+}
+
+void launch_products(const std::vector<Product>& products, const Json& config, Emitter& emitter,
+                     const Problem& problem) {
   Instantiation text(emitter);
   Writer& out = text.out();
   std::vector<Member> members;
-  for (const Product& product : find_products(problem.region, emitter)) {
+  for (const Product& product : products) {
     const Json& tiling = config["tilings"][members.size()];
     const Form* form = *std::ranges::find(kForms, tiling["form"].get<std::string>(), &Form::name);
     text.include(fmt::format("{}.cuh", form->name));
@@ -167,8 +179,6 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
     }
   });
 }
-
-}  // namespace
 
 std::string print_sequel(Instantiation& text, const Product& product, Results results, int parts,
                          Expr slices) {

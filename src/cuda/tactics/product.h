@@ -61,6 +61,14 @@ struct Form {
 
 extern const Form kPatchForm, kStemForm, kGatherForm;
 
+/// What every form offers for a product that has a `share` of the GPU, the best first.
+std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
+                              const Problem& problem);
+
+/// Adds one kernel for all the products. The config's "tilings" are an offer's for each.
+void launch_products(const std::vector<Product>& products, const Json& config, Emitter& emitter,
+                     const Problem& problem);
+
 /// Weights that at most this many blocks read should not push activations out of the cache.
 constexpr int64_t kFewReaders = 32;
 
