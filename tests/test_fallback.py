@@ -1,7 +1,6 @@
 """Models that are divided between engines and PyTorch."""
 
 import inspect
-import os
 import random
 import subprocess
 import sys
@@ -123,7 +122,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CUPOLA_TEST_GRAPHS", "6"))))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_programs_with_views_and_writes(seed):
     def function(*values):
         choose, values = random.Random(seed), list(values)

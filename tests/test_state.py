@@ -126,6 +126,28 @@ def test_buffers_that_share_memory_are_refused():
         build(model, [torch.ones(1, 256)])
 
 
+def test_state_in_a_plain_attribute_warns():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    model = nn.Sequential(Counting())
+    with pytest.warns(UserWarning, match="attributes 0.calls, and its second call differs"):
+        build(model, [torch.ones(2)], verify=True)
+    assert model[0].calls == 0
+
+
+def test_buffer_that_starts_as_none_warns():
+    model = Function(lambda x: setattr(model, "last", x * 2) or model.last + 1)
+    model.register_buffer("last", None)
+    with pytest.warns(UserWarning, match="first sets its buffer '0.last'"):
+        build(nn.Sequential(model), [torch.ones(2)])
+    assert model.last is None
+
+
 def test_buffer_that_grows_is_refused():
     class Growing(Cache):
         def forward(self, token):

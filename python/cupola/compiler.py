@@ -17,7 +17,7 @@ from cupola.inputs import Arguments, Input
 from cupola.module import CompiledModule
 from cupola.options import Options, architecture_of, parse_switch, reject_unknown
 from cupola.records import dataclasses_opened
-from cupola.verify import compare, tolerance
+from cupola.verify import compare, hidden_state, tolerance
 
 _OPTIONS = (
     *("kwargs", "precision", "optimization_level", "fallback", "torch_executed_ops"),
@@ -126,19 +126,28 @@ def _verify(
     except RuntimeError as error:  # As for a decomposed program that writes to `input`.
         compiled.report.notices.append(f"Not verified: PyTorch cannot run the program: {error}")
         return
+    limit, writes = tolerance(built.dtypes), built.executor.interface.all_written()
     try:
         comparison = compare(compiled, eager, arguments)
+        hidden = [] if writes else hidden_state(eager, arguments, limit)
     except (torch.OutOfMemoryError, MemoryError):
         compiled.report.notices.append("Not verified: too little memory to run PyTorch as well.")
         return
     compiled.report = replace(compiled.report, comparison=comparison)
-    limit = tolerance(built.dtypes)
+
+    def warn(notice: str) -> None:
+        compiled.report.notices.append(notice)
+        warnings.warn(notice, stacklevel=4)
+
     if comparison.error > limit and built.is_random:
         compiled.report.notices.append("The error says little: the two drew other random numbers.")
     elif comparison.error > limit:
-        notice = (
+        warn(
             f"The engine's result differs from PyTorch's by {comparison.error:.2g}, where rounding "
             f"should explain at most {limit:g}. Check its outputs before relying on it."
         )
-        compiled.report.notices.append(notice)
-        warnings.warn(notice, stacklevel=3)
+    if hidden:
+        warn(
+            f"The model changes its attributes {', '.join(hidden)}, and its second call differs "
+            "from its first. The engine repeats the first. To keep them, make them buffers."
+        )

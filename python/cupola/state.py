@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,12 +15,16 @@ def trial_run(model: nn.Module, device: torch.device) -> Iterator[None]:
     tables: list[Any] = [each for x in model.modules() for each in (vars(x), x._buffers)]
     attributes = [(table, dict(table)) for table in tables]
     try:
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad(), same_random_state(device):
             yield
     finally:
         for current, saved in attributes:
             current.clear()
             current.update(saved)
+
+
+def same_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Compares a compiled module with eager PyTorch on the examples, for error and for time."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection
@@ -15,7 +16,7 @@ from cupola.inputs import Arguments
 from cupola.interface import Interface
 from cupola.module import CompiledModule
 from cupola.report import Comparison
-from cupola.state import trial_run
+from cupola.state import same_random_state, trial_run
 from cupola.timing import measure_together
 
 # Far above what rounding does to a deep network, and far below what a wrong kernel does.
@@ -40,6 +41,37 @@ def compare(compiled: CompiledModule, eager: nn.Module, arguments: Arguments) ->
             for side in sides:
                 side.restore(side.written)
     return Comparison(ours.time_us, theirs.time_us, max(errors, default=0.0))
+
+
+def hidden_state(eager: nn.Module, arguments: Arguments, limit: float) -> list[str]:
+    """The plain attributes that a call changes, if the next call then gives another result.
+
+    Export takes them for constants. The model must write to no input and no buffer.
+    """
+
+    def attributes() -> dict[str, object]:
+        return {
+            f"{path}.{name}".lstrip("."): value
+            for path, module in eager.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | torch.Tensor)
+        }
+
+    def call() -> list[Any]:
+        with same_random_state(arguments.device):
+            return pytree.tree_leaves(eager(*arguments.args, **arguments.kwargs))
+
+    with trial_run(eager, arguments.device):
+        before, first = attributes(), call()
+        changed = [name for name, value in attributes().items() if before.get(name) is not value]
+        pairs = itertools.zip_longest(call(), first) if changed else ()
+        return changed if any(_differ(a, b, limit) for a, b in pairs) else []
+
+
+def _differ(a: Any, b: Any, limit: float) -> bool:
+    if type(a) is not type(b):
+        return True
+    return _error(a, b) > limit if isinstance(a, torch.Tensor) else bool(a != b)
 
 
 class _Side:
