@@ -32,6 +32,8 @@ const Backend& backend() {
       kInvertedResidual,
       kExcite,
       kSqueezeExcite,
+      kChain,
+      kTurnedChain,
       kAttention,
       kCublasLt,
       kCudnn,

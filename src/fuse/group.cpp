@@ -148,6 +148,7 @@ class Grouping {
     const std::set<Read>& reads = reads_[value];
     const Values& operands = graph_[value].operands;
     if (stored_.contains(value) || reads.empty() || operands.size() >= kMostParts) return false;
+    if (graph_[value].op == Op::copy) return false;  // It is there to be stored.
     const int group = reads.begin()->group;
     if (reads.rbegin()->group != group || !has_room(group)) return false;
     if (head(group).op == Op::scatter) {

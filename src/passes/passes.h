@@ -41,6 +41,10 @@ Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
 /// take them all.
 Graph gather_siblings(const Graph& graph, const PassContext& context);
 
+/// Has the result of two chained matmuls stored transposed, if it is read that way and only so are
+/// its rows whole 16-byte chunks. One kernel can then run both, and write that layout.
+Graph store_aligned(const Graph& graph, const PassContext& context);
+
 /// Makes one convolution of the sum of two on one input, where one's window holds the other's, as
 /// in a RepVGG block.
 Graph merge_parallel_convolutions(const Graph& graph, const PassContext& context);

@@ -30,6 +30,7 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(simplify),
     CUPOLA_PASS(merge_equal_values),
     CUPOLA_PASS(gather_siblings),
+    CUPOLA_PASS(store_aligned),
 };
 #undef CUPOLA_PASS
 

@@ -9,20 +9,33 @@ namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // The driver's, in each block.
 
-void print_wgmma(Writer& out, DType dtype, int columns) {
+void print_wgmma(Writer& out, DType dtype, const Wgmma& wgmma) {
   std::vector<std::string> registers, sums;
-  for (int i = 0; i < columns / 2; ++i) {
+  const int count = wgmma.columns / 2;
+  for (int i = 0; i < count; ++i) {
     registers.push_back(fmt::format("%{}", i));
     sums.push_back(fmt::format("\"+f\"(c[{}].at[{}][{}])", i / 4, i / 2 % 2, i % 2));
   }
   const std::string types =
       is_half(dtype) ? fmt::format("k16.f32.{0}.{0}", dtype) : "k8.f32.tf32.tf32";
-  out.block("static CUPOLA_DEVICE void wgmma(Accumulator* c, u64 a, u64 b)", [&] {
-    out.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, 1, 1, 1{};")",
-             columns, types, fmt::join(registers, ", "), columns / 2, columns / 2 + 1,
-             is_half(dtype) ? ", 0, 0" : "");
-    out.line(R"(             : {} : "l"(a), "l"(b));)", fmt::join(sums, ", "));
-  });
+  const bool held = wgmma.left_in_registers;
+  const std::string left =
+      held ? fmt::format("{{%{}, %{}, %{}, %{}}}", count + 1, count + 2, count + 3, count + 4)
+           : fmt::format("%{}", count + 1);
+  const std::string_view transposes = !is_half(dtype)    ? ""
+                                      : held             ? ", 0"
+                                      : wgmma.turns_left ? ", 1, 0"
+                                                         : ", 0, 0";
+  out.block(
+      fmt::format("static CUPOLA_DEVICE void {}(Accumulator* c, {} a, u64 b)", wgmma.name,
+                  held ? "FragmentA" : "u64"),
+      [&] {
+        out.line(
+            R"(asm volatile("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, %{}, 1, 1, 1{};")",
+            wgmma.columns, types, fmt::join(registers, ", "), left, count, transposes);
+        out.line(R"(             : {} : "l"(b), {});)", fmt::join(sums, ", "),
+                 held ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))");
+      });
 }
 
 }  // namespace
@@ -36,7 +49,7 @@ int half_of_shared(const Target& target) {
 }
 
 void Instantiation::config(DType element, const std::vector<Constant>& constants,
-                           int wgmma_columns) {
+                           const std::vector<Wgmma>& products) {
   out_.block(
       "struct Config",
       [&] {
@@ -44,7 +57,7 @@ void Instantiation::config(DType element, const std::vector<Constant>& constants
         out_.line("using Index = ::Index;");
         for (const Constant& constant : constants)
           out_.line("static constexpr auto {};", constant.text);
-        if (wgmma_columns > 0) print_wgmma(out_, element, wgmma_columns);
+        for (const Wgmma& wgmma : products) print_wgmma(out_, element, wgmma);
       },
       ";\n");
 }

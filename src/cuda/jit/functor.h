@@ -16,6 +16,14 @@ struct Constant {
   std::string text;
 };
 
+/// A member of a Config that is a wgmma: name(Accumulator*, left, u64 right).
+struct Wgmma {
+  std::string_view name = "wgmma";
+  int columns;
+  bool left_in_registers = false;  ///< Then it is a FragmentA, and otherwise a descriptor.
+  bool turns_left = false;         ///< Its rows are adjacent in shared memory, not its depth.
+};
+
 /// What a block of a kernel takes of a multiprocessor.
 struct Footprint {
   int threads, shared_bytes;
@@ -38,8 +46,9 @@ class Instantiation {
   Writer& out() { return out_; }
   void include(std::string_view header) { headers_.emplace(header); }
 
-  /// Defines the struct Config. With `wgmma_columns`, it has that instruction too.
-  void config(DType element, const std::vector<Constant>& constants, int wgmma_columns = 0);
+  /// Defines the struct Config.
+  void config(DType element, const std::vector<Constant>& constants,
+              const std::vector<Wgmma>& products = {});
 
   /// Defines the struct `name`. Its first members are what the instructions `code` need, `members`
   /// prints the rest, and the `program` is of `part`. It stores to the result() of each of `roots`.

@@ -48,6 +48,7 @@ class Sequel {
 
   Sequel(const Emitter& emitter, const Results& results, int64_t widest) {
     Values given = results.earlier;
+    if (results.sums) given.push_back(*results.sums);
     for (const auto& moment : results.moments) {
       if (moment) given.push_back(*moment);
     }
@@ -66,7 +67,9 @@ class Sequel {
       if (x.kind != Kind::load) continue;
       const Value leaf = part.subgraph.leaves[x.buffer];
       const auto* moment = std::ranges::find(results.moments, leaf);
-      if (moment != results.moments.end()) {
+      if (leaf == results.sums) {
+        supplied[i] = "sums[lane]";
+      } else if (moment != results.moments.end()) {
         supplied[i] = fmt::format("(*moments)[{}]", moment - results.moments.begin());
       } else if (!emitter.is_weight(leaf)) {
         activations_.insert(i);

@@ -33,6 +33,8 @@ struct Results {
   Values values;
   Expr batches, groups, rows, columns;
   Values earlier = {};  ///< What the product reads, if this kernel computes it too.
+  /// The anchor, if the values read it through views, and so are not in its shape.
+  std::optional<Value> sums = {};
   /// The reductions that a row's two moments stand for.
   std::array<std::optional<Value>, 2> moments = {};
 };

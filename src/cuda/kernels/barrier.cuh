@@ -63,6 +63,33 @@ struct Barrier {
   CUPOLA_DEVICE SharedAddress address() const { return shared_address(this); }
 };
 
+/// The barriers of kSlots buffers, which copies fill and warps read, turn after turn.
+template <int kSlots>
+struct Ring {
+  Barrier full[kSlots], empty[kSlots];
+
+  /// With no `readers`, each buffer serves one turn only.
+  CUPOLA_DEVICE void init(u32 writers, u32 readers) {
+    for (Barrier& barrier : full) barrier.init(writers);
+    for (Barrier& barrier : empty) {
+      if (readers > 0) barrier.init(readers);
+    }
+  }
+
+  /// For a writer: waits for the turn's buffer to be free, and gives the barrier for its copies.
+  CUPOLA_DEVICE Barrier& claim(u32 turn, u32 bytes) {
+    if (turn >= kSlots) empty[turn % kSlots].wait(turn / kSlots - 1);
+    full[turn % kSlots].arrive_expecting(bytes);
+    return full[turn % kSlots];
+  }
+
+  /// For a reader, which is a whole warp.
+  CUPOLA_DEVICE void wait(u32 turn) const { full[turn % kSlots].wait(turn / kSlots); }
+  CUPOLA_DEVICE void release(u32 turn) {
+    if (is_elected()) empty[turn % kSlots].arrive();
+  }
+};
+
 /// A place in the shared memory of the cluster's block `rank`, and a barrier there.
 struct Remote {
   u32 place, barrier;

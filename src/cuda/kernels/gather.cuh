@@ -34,17 +34,17 @@ CUPOLA_DEVICE void run(u32 block, Sizes<typename Config::Index> sizes, const Lef
   using Tile = Pixels<Index, 1, kRows>;
   using Results = Outlet<Config, Epilogue, Tile, decltype(Math::sums)>;
 
-  struct Ring {
+  struct Stages {
     Stage<kRows> left[kStages];
     Stage<kColumns> right[kStages];
   };
   // Alone, a block can reuse its ring. In a cluster the sums arrive while it is still in use.
   union Alone {
-    Ring ring;
+    Stages ring;
     typename Results::Inbox inbox;
   };
   struct InCluster {
-    Ring ring;
+    Stages ring;
     typename Results::Inbox inbox;
   };
   struct Shared {
@@ -52,7 +52,7 @@ CUPOLA_DEVICE void run(u32 block, Sizes<typename Config::Index> sizes, const Lef
     RowMoments moments[kRows];
   };
   Shared& shared = dynamic_shared<Shared, Config::kSharedBytes>();
-  Ring& ring = shared.main.ring;
+  Stages& ring = shared.main.ring;
   auto& inbox = shared.main.inbox;
 
   const int rank = block % kSplit;

@@ -67,7 +67,7 @@ class Block {
     u8 filter[kStages][kTaps][kColumns * kStepBytes];
     typename Results::Inbox inbox;
     RowMoments moments[Tile::kCount];
-    Barrier full[kStages], empty[kStages];
+    Ring<kStages> ring;
   };
   // The sums' spare rows read on past the patch. Their results are dropped.
   static_assert(sizeof(Shared::patch) + 8 * Config::kRowCrews * Patch::kGroupBytes <=
@@ -87,10 +87,9 @@ class Block {
   CUPOLA_DEVICE void run(const TensorMap& image, const TensorMap& filter, const Epilogue& epilogue,
                          const Norm& norm, Trigger trigger) {
     const u32 warp = uniform_number();
-    if (threadIdx.x < kStages) {
-      shared_.full[threadIdx.x].init(2);
-      if constexpr (kWraps) shared_.empty[threadIdx.x].init(kReaders);
-      if (kSplit > 1 && threadIdx.x == 0) Results::open(shared_.inbox, rank_);
+    if (warp == 0 && is_elected()) {
+      shared_.ring.init(2, kWraps ? kReaders : 0);
+      if constexpr (kSplit > 1) Results::open(shared_.inbox, rank_);
       Barrier::publish();
     }
     if (threadIdx.x == 32 * kReaders) filter.prefetch(), image.prefetch();
@@ -115,15 +114,11 @@ class Block {
   template <int kBytes, class Function>
   CUPOLA_DEVICE void feed(Function fetch) {
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const u32 stage = kWraps ? u32(step) % kStages : step;
-      if (kWraps && step >= kStages) {
-        // The previous kernel may run for longer than a barrier is willing to wait.
-        if (step == kStages) wait_for_previous_kernel();
-        shared_.empty[stage].wait(u32(step) / kStages - 1);
-      }
-      fetch(stage, step, shared_.full[stage]);
-      shared_.full[stage].arrive_expecting(kBytes);
+    for (u32 step = 0; step < steps_; ++step) {
+      __builtin_assume(step < kStepsEach);
+      // The previous kernel may run for longer than a barrier is willing to wait.
+      if (step == kStages) wait_for_previous_kernel();
+      fetch(step % kStages, step, shared_.ring.claim(step, kBytes));
     }
   }
 
@@ -168,11 +163,12 @@ class Block {
     results.load();
 
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const u32 stage = kWraps ? u32(step) % kStages : step;
+    for (u32 step = 0; step < steps_; ++step) {
+      __builtin_assume(step < kStepsEach);
+      const u32 stage = step % kStages;
       const u64 a = left + stage * u32{sizeof(Shared::patch[0]) / kChunkBytes};
       const u64 b = right + stage * u32{sizeof(Shared::filter[0]) / kChunkBytes};
-      shared_.full[stage].wait(kWraps ? u32(step) / kStages : 0);
+      shared_.ring.wait(step);
       start_products(sums.at[0], [&] {
         CUPOLA_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
           CUPOLA_UNROLL for (int byte = 0; byte < kStepBytes; byte += 2 * kChunkBytes) {
@@ -184,7 +180,7 @@ class Block {
 
       if constexpr (kWraps) {
         wait_for_products<1>(sums.at[0]);
-        if (step > 0 && is_elected()) shared_.empty[u32(step - 1) % kStages].arrive();
+        if (step > 0) shared_.ring.release(step - 1);
       }
     }
     trigger.reach(Trigger::kAfterLoad);
@@ -200,12 +196,11 @@ class Block {
     wait_for_previous_kernel();
     moments.load();
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const u32 stage = u32(step) % kStages;
-      shared_.full[stage].wait(u32(step) / kStages);
-      moments.take(shared_.patch[stage], step);
+    for (u32 step = 0; step < steps_; ++step) {
+      shared_.ring.wait(step);
+      moments.take(shared_.patch[step % kStages], step);
       __syncwarp();
-      if (kWraps && is_elected()) shared_.empty[stage].arrive();
+      if constexpr (kWraps) shared_.ring.release(step);
     }
     moments.share(shared_.moments);
     meet_in_block<32 * kReaders>();
@@ -216,7 +211,7 @@ class Block {
   const int rank_;
   const u32 slice_;
   const Tile tile_;
-  const int steps_;
+  const u32 steps_;
 };
 
 }  // namespace patch

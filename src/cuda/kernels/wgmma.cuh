@@ -14,8 +14,8 @@ constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
 template <int kRowBytes, int kGroupBytes = 8 * kRowBytes>
 CUPOLA_DEVICE u64 describe_matrix(SharedAddress start) {
   constexpr u64 kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
-  return (start & 0x3ffff) / kChunkBytes | u64{1} << 16 | u64{kGroupBytes / kChunkBytes} << 32 |
-         kSwizzle << 62;
+  constexpr u64 kGroup = kGroupBytes / kChunkBytes;
+  return (start & 0x3ffff) / kChunkBytes | kGroup << 16 | kGroup << 32 | kSwizzle << 62;
 }
 
 /// Orders this thread's writes to shared memory before a product's reads, given a barrier too.

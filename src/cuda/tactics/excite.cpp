@@ -12,12 +12,11 @@
 namespace cupola::cuda {
 namespace {
 
-struct Gate {
+struct Gate : Perceptron {
   DType dtype;
-  Value input;                    ///< [rows, pixels, channels]
-  std::optional<Value> squeezed;  ///< What the first layer reads, if a sum over pixels makes that.
-  Value first, hidden, second;    ///< The layers' weights, and what lies between them.
-  int channels, width, columns;
+  Value input;  ///< [rows, pixels, depth]
+  /// What the first layer reads, if a sum over pixels makes that.
+  std::optional<Value> squeezed = {};
 };
 
 struct GateTiling {
@@ -32,7 +31,7 @@ struct Slice {
     const auto share = [](int size, int parts, int64_t unit) {
       return static_cast<int>(tiles_over(size, parts * unit) * unit);
     };
-    channels = share(gate.channels, t.split, chunk);
+    channels = share(gate.depth, t.split, chunk);
     width = share(gate.width, 1, chunk);
     columns = share(gate.columns, t.split, 4);
     weight_bytes = (channels + columns) * width * static_cast<int>(size_of(gate.dtype));
@@ -60,43 +59,21 @@ bool add_sum(Gate& gate, Value sum, Emitter& emitter) {
   const Value by_pixel = b.permute(node.operands[0], order);
   const Expr pixels = element_count(std::span(b.shape(by_pixel)).first(axes.size()));
   gate.input =
-      b.permute(b.reshape(by_pixel, {pixels, b.shape(gate.input)[0], gate.channels}), {1, 0, 2});
+      b.permute(b.reshape(by_pixel, {pixels, b.shape(gate.input)[0], gate.depth}), {1, 0, 2});
   return true;
 }
 
 std::optional<Gate> find_gate(const Region& region, Emitter& emitter) {
   Builder& b = emitter.builder();
   const Values anchors = region.anchors();
-  const std::optional<Planar> first = as_planar(emitter, anchors[0]),
-                              second = as_planar(emitter, anchors[1]);
-  const auto is_dense = [](const auto& layer) {
-    return layer && layer->groups == 1 && layer->is_pointwise();
-  };
+  const std::optional<Perceptron> layers = as_perceptron(emitter, anchors);
   const DType dtype = b.dtype(anchors[0]);
-  if (!is_dense(first) || !is_dense(second) || first->pixels() != second->pixels() ||
-      b.dtype(anchors[1]) != dtype || compute_type(dtype) != DType::f32 ||
-      b.shape(second->filter)[3] != first->result[3] ||
-      !ends_in(emitter, region.graph.outputs, anchors[1])) {
+  if (!layers || compute_type(dtype) != DType::f32 || layers->depth % chunk_of(dtype) != 0 ||
+      layers->columns % 4 != 0 || !ends_in(emitter, region.graph.outputs, anchors[1])) {
     return std::nullopt;
   }
-
-  const auto size = [&](Value filter, int axis) {
-    return static_cast<int>(b.shape(filter)[axis].value());
-  };
-  const int channels = size(first->filter, 3);
-  Gate gate{.dtype = dtype,
-            .input = b.reshape(first->image, {first->pixels(), 1, channels}),
-            .squeezed = {},
-            .first = first->filter,
-            .hidden = look_through_reshapes(b.graph(), second->image),
-            .second = second->filter,
-            .channels = channels,
-            .width = size(first->filter, 0),
-            .columns = size(second->filter, 0)};
-  if (channels % chunk_of(dtype) != 0 || gate.width % 2 != 0 || gate.columns % 4 != 0 ||
-      !activation_ops(emitter, gate.hidden, anchors[0])) {
-    return std::nullopt;
-  }
+  Gate gate{*layers, dtype,
+            b.reshape(layers->first.image, {layers->first.pixels(), 1, layers->depth})};
   for (Value value = 0; value < region.graph.size(); ++value) {
     if (b[value].op != Op::reduce) continue;
     if (gate.squeezed || !add_sum(gate, value, emitter)) return std::nullopt;
@@ -142,7 +119,7 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
 
   Instantiation text(emitter);
   text.include("excite.cuh");
-  text.config(gate.dtype, {{"kChannels", gate.channels},
+  text.config(gate.dtype, {{"kChannels", gate.depth},
                            {"kHidden", gate.width},
                            {"kResultColumns", gate.columns},
                            {"kSliceChannels", slice.channels},
@@ -151,15 +128,16 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
                            {"kSplit", t.split},
                            {"kThreads", t.threads},
                            {"kSharedBytes", slice.footprint.shared_bytes}});
-  const Value first = b.reshape(b.pad(gate.first, {slice.width, 1, 1, t.split * slice.channels}),
-                                {slice.width, t.split, slice.channels});
-  const Value second = b.pad(gate.second, {t.split * slice.columns, 1, 1, slice.width});
+  const Value first =
+      b.reshape(b.pad(gate.first.filter, {slice.width, 1, 1, t.split * slice.channels}),
+                {slice.width, t.split, slice.channels});
+  const Value second = b.pad(gate.second.filter, {t.split * slice.columns, 1, 1, slice.width});
   const Values squeezed = gate.squeezed ? Values{*gate.squeezed} : Values{};
   const std::vector<std::string> arguments{
       text.size(pixels),
       print_factor(text, "Input", lower_factor(emitter, gate.input, chunk_of(gate.dtype)),
                    {.may_copy = false}),
-      gate.squeezed ? print_activation(text, "Squeeze", {squeezed, 1, 1, rows, gate.channels})
+      gate.squeezed ? print_activation(text, "Squeeze", {squeezed, 1, 1, rows, gate.depth})
                     : "excite::Unchanged{}",
       text.pointer("const u8", emitter.dense(b.permute(first, {1, 0, 2}))),
       print_activation(text, "Hidden", {{gate.hidden}, 1, 1, rows, gate.width, squeezed}),

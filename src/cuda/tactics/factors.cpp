@@ -139,6 +139,33 @@ std::optional<Planar> as_planar(Emitter& emitter, Value anchor) {
   return planar;
 }
 
+std::optional<Perceptron> as_perceptron(Emitter& emitter, const Values& anchors) {
+  const Builder& b = emitter.builder();
+  const std::optional<Planar> first = as_planar(emitter, anchors[0]),
+                              second = as_planar(emitter, anchors[1]);
+  const auto is_dense = [](const auto& layer) {
+    return layer && layer->groups == 1 && layer->is_pointwise();
+  };
+  if (!is_dense(first) || !is_dense(second) || first->pixels() != second->pixels() ||
+      b.dtype(anchors[0]) != b.dtype(anchors[1]) ||
+      b.shape(second->filter)[3] != first->result[3] || !is_multiple(first->result[3], 2)) {
+    return std::nullopt;
+  }
+  const Value hidden = look_through_reshapes(b.graph(), second->image);
+  const std::optional<int> ops = activation_ops(emitter, hidden, anchors[0]);
+  if (!ops) return std::nullopt;
+  const auto size = [&](Value filter, int axis) {
+    return static_cast<int>(b.shape(filter)[axis].value());
+  };
+  return Perceptron{*first,
+                    *second,
+                    hidden,
+                    size(first->filter, 3),
+                    size(first->filter, 0),
+                    size(second->filter, 0),
+                    *ops};
+}
+
 Operand pack_pairs(Emitter& emitter, Value right, bool steps_outside) {
   Builder& b = emitter.builder();
   const int64_t chunk = chunk_of(b.dtype(right));

@@ -43,6 +43,14 @@ struct Planar {
 };
 std::optional<Planar> as_planar(Emitter& emitter, Value anchor);
 
+/// Two pointwise layers, [depth] to [width] to [columns], with an activation between them.
+struct Perceptron {
+  Planar first, second;
+  Value hidden;  ///< What the second reads.
+  int depth, width, columns, hidden_ops;
+};
+std::optional<Perceptron> as_perceptron(Emitter& emitter, const Values& anchors);
+
 /// Packs weights [columns, depth], in whole pairs and steps, as kernels/sums.cuh's PackedPair:
 /// [columns / 16][step], or the other way round.
 Operand pack_pairs(Emitter& emitter, Value right, bool steps_outside);

@@ -71,7 +71,7 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                {"kSharedBytes", footprint.shared_bytes},
                {"kWarpgroups", t.warpgroups},
                {"kWholeSteps", is_multiple(chunks, int64_t{8} * t.split)}},
-              t.warpgroups ? t.columns / t.column_crews : 0);
+              std::vector(t.warpgroups ? 1 : 0, Wgmma{.columns = t.columns / t.column_crews}));
 
   const bool read_once = work.right_is_weight && down.evaluate(problem.usual) <= kFewReaders;
   const bool is_grouped = text.emitter().graph()[product.anchor].op == Op::convolution;

@@ -3,29 +3,17 @@
 
 #include <algorithm>
 
+#include "cuda/tactics/maps.h"
 #include "cuda/tactics/patch_tiling.h"
 
 namespace cupola::cuda {
 namespace {
 
-/// Where the copy engine can find the image.
-std::optional<Emitter::Strided> place_image(const Planar& planar, Emitter& emitter) {
-  std::optional<Emitter::Strided> view = emitter.view(planar.image);
-  const auto& [dtype, shape] = emitter.graph()[planar.image].type;
-  if (!view || view->strides[3] != 1 || !is_multiple(view->operand.offset, kAlignment)) {
-    return std::nullopt;
-  }
-  for (int axis = 0; axis < 3; ++axis) {
-    Expr& stride = view->strides[axis];
-    if (shape[axis] == 1) stride = chunk_of(dtype);
-    // A map cannot be empty, as an image whose padding alone gives a result would be.
-    const bool may_be_empty = shape[axis].range().min == 0 && planar.result[axis].range().min > 0;
-    if (!is_multiple(stride, chunk_of(dtype)) || stride == 0 || is_less(stride, 0) ||
-        may_be_empty) {
-      return std::nullopt;
-    }
-  }
-  return view;
+/// A map cannot be empty, as an image whose padding alone gives a result would be.
+bool may_be_all_padding(const Planar& planar, const Shape& image) {
+  return std::ranges::any_of(std::array{1, 2}, [&](int axis) {
+    return image[axis].range().min == 0 && planar.result[axis].range().min > 0;
+  });
 }
 
 PatchWork work_of(const Product& product, const Planar& planar, const Graph& graph) {
@@ -45,37 +33,11 @@ PatchWork work_of(const Product& product, const Planar& planar, const Graph& gra
 std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting& setting) {
   if (setting.target.capability() != 90) return {};
   const std::optional<Planar> planar = as_planar(emitter, product.anchor);
-  if (!planar || planar->groups != 1 || !place_image(*planar, emitter)) return {};
+  if (!planar || planar->groups != 1 || !copyable_view(emitter, planar->image) ||
+      may_be_all_padding(*planar, emitter.builder().shape(planar->image))) {
+    return {};
+  }
   return offer_tilings(work_of(product, *planar, emitter.graph()), setting);
-}
-
-std::string map_image(const PatchWork& work, const PatchTiling& t, Instantiation& text) {
-  const Planar& planar = work.planar;
-  const auto [operand, strides] = place_image(planar, text.emitter()).value();
-  const auto& [dtype, shape] = text.emitter().graph()[planar.image].type;
-  const PatchLayout layout(work, t);
-  return text.tensor_map(
-      operand, {.dtype = dtype,
-                .sizes = {shape.rbegin(), shape.rend()},
-                .strides = {strides.rbegin(), strides.rend()},
-                .box = {work.step_bytes / size_of(dtype), layout.width, layout.height, 1},
-                .steps = {1, planar.along.stride, planar.down.stride / layout.line_step, 1}});
-}
-
-/// The weights stay as they lie, unless they need padding. The axes of the map interleave them.
-std::string map_filter(const PatchWork& work, const PatchTiling& t, Instantiation& text) {
-  Builder& b = text.emitter().builder();
-  auto [dtype, shape] = b.type(work.planar.filter);
-  const int64_t step = work.step_bytes / size_of(dtype);
-  shape[0] = round_up(shape[0], 16);
-  shape[3] = round_up(shape[3], shape[1] * shape[2] == 1 ? chunk_of(dtype) : step);
-  const Expr depth = shape[1] * shape[2] * shape[3];
-  return text.tensor_map(text.emitter().dense(b.pad(work.planar.filter, shape)),
-                         {.dtype = dtype,
-                          .sizes = {depth, 2, 4, 2, shape[0] / 16},
-                          .strides = {1, depth, depth * 4, depth * 2, depth * 16},
-                          .box = {step, 2, 4, 2, t.columns / 16},
-                          .steps = {1, 1, 1, 1, 1}});
 }
 
 Member print(const Product& product, const Json& tiling, Instantiation& text,
@@ -104,12 +66,17 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                {"kThreads", 128 * t.row_crews * t.column_crews},
                {"kSharedBytes", footprint.shared_bytes},
                {"kReadOnce", tiles.evaluate(problem.usual) <= kFewReaders}},
-              t.columns / t.column_crews);
+              {{.columns = t.columns / t.column_crews}});
 
   const Expr slices = ceil_div(columns, t.columns);
+  const PatchLayout layout(work, t);
+  const int64_t step = work.step_bytes / size_of(dtype);
   const std::vector sizes{text.size(planar.result[1]), text.size(planar.result[2])};
   const std::vector arguments{
-      map_image(work, t, text), map_filter(work, t, text),
+      map_boxes(text, copyable_view(text.emitter(), planar.image).value(), graph[planar.image].type,
+                {layout.height, layout.width, step},
+                {planar.down.stride / layout.line_step, planar.along.stride, 1}),
+      map_interleaved(text, planar.filter, step, t.columns),
       print_sequel(text, product, {product.outputs, 1, 1, planar.pixels(), columns}, t.split,
                    slices)};
   return {tiles * slices * t.split, footprint,

@@ -14,6 +14,7 @@ extern const Tactic kSplitProduct, kSplitReducedProduct;
 /// A depthwise convolution: alone, with the layer before or after it, and with both.
 extern const Tactic kDepthwise, kDepthwisePair, kInvertedResidual;
 extern const Tactic kExcite, kSqueezeExcite;  ///< Two small layers, and a sum before them.
+extern const Tactic kChain, kTurnedChain;     ///< Two large layers, and a transposition after them.
 extern const Tactic kAttention;
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;
