@@ -73,6 +73,10 @@ class Sequel {
         supplied[i] = fmt::format("(*moments)[{}]", moment - results.moments.begin());
       } else if (!emitter.is_weight(leaf)) {
         activations_.insert(i);
+      } else if (const Node& weight = emitter.graph()[leaf];
+                 results.lists_vectors && weight.op == Op::input &&
+                 weight.type.bytes().value() <= kLongestVector) {
+        vectors_[x.buffer] = weight.type.bytes().value();
       }
     }
   }
@@ -89,6 +93,18 @@ class Sequel {
   void declare(Printer& printer) const {
     for (const auto& [i, text] : supplied) printer.declare(i);
     for (int i : code()) printer.declare(i);
+  }
+
+  void list_vectors(Writer& out) const {
+    std::set<int> read;
+    for (int i : code()) {
+      if (program().code[i].kind == Kind::load) read.insert(program().code[i].buffer);
+    }
+    out.block("template <class Function> CUPOLA_DEVICE void for_each_vector(Function f)", [&] {
+      for (const auto& [buffer, bytes] : vectors_) {
+        if (read.contains(buffer)) out.line("f(in{}, {});", buffer, bytes);
+      }
+    });
   }
 
   void assign(Phase phase, Printer& printer, Writer& out) const {
@@ -117,6 +133,7 @@ class Sequel {
 
  private:
   std::set<int> activations_;
+  std::map<int, int64_t> vectors_;  ///< Their bytes, by input.
 };
 
 /// If all that reads the sums is the addition of a bias, has them start as that, and returns it.
@@ -191,6 +208,7 @@ std::string print_epilogue(Instantiation& text, std::string_view name, const Res
       name, program, sequel.code(), sequel.part.subgraph, results.values, [&](Printer& printer) {
         out.line("static constexpr int kWidth = {};", extent(program.lane));
         sequel.declare(printer);
+        if (results.lists_vectors) sequel.list_vectors(out);
         constexpr std::string_view kAt = "Index batch, Index row, Index run";
         out.block(fmt::format("CUPOLA_DEVICE void prefetch({})", kAt),
                   [&] { sequel.assign(Sequel::before_wait, printer, out); });
@@ -220,6 +238,7 @@ std::string print_activation(Instantiation& text, std::string_view name, const R
   return text.functor(name, program, code, sequel.part.subgraph, {}, [&](Printer& printer) {
     for (int i : code) printer.declare(i);
     if (!bias) printer.declare(sequel.supplied.begin()->first);
+    if (results.lists_vectors) sequel.list_vectors(out);
     out.block("CUPOLA_DEVICE void prefetch(Index run)", [&] {
       for (int i : code) {
         if (sequel.phase_of(i) == Sequel::before_wait) printer.assign(i);

@@ -37,7 +37,13 @@ struct Results {
   std::optional<Value> sums = {};
   /// The reductions that a row's two moments stand for.
   std::array<std::optional<Value>, 2> moments = {};
+  /// Whether the functor gets for_each_vector(f), which calls f(pointer, bytes) on its short
+  /// weights.
+  bool lists_vectors = false;
 };
+
+/// The most bytes that a weight which counts as short has.
+constexpr int64_t kLongestVector = 4096;
 
 /// As kernels/outlet.cuh describes it, for a depth that is shared out in `parts`.
 std::string print_epilogue(Instantiation& text, std::string_view name, const Results& results,

@@ -48,6 +48,7 @@ class Block {
     Slot slots[kSlots];
     Input inputs[kCrews][kStages];
     f32 turned[Config::kTurnsResult ? 4 * kCrews : 1][kTurnedColumns][kTurnedPitch];
+    u8 vectors[Config::kVectorBytes];
     Ring<kSlots> weights;
     Ring<kStages> tiles[kCrews];
   };
@@ -60,7 +61,18 @@ class Block {
         rounds_((tiles_ - 1 - blockIdx.x * kCrews) / (gridDim.x * kCrews) + 1) {}
 
   CUPOLA_DEVICE void run(const TensorMap& input, const TensorMap& first, const TensorMap& second,
-                         const Hidden& hidden, const Epilogue& epilogue) {
+                         Hidden hidden, Epilogue epilogue) {
+    // The tiles stream through the cache, and would push out the biases that each of them needs.
+    u8* free = shared_.vectors;
+    const auto move_in = [&]<class Element>(const Element*& vector, int bytes) {
+      Element* const copy = reinterpret_cast<Element*>(free);
+      for (u32 i = threadIdx.x; i < bytes / sizeof(Element); i += Config::kThreads)
+        copy[i] = vector[i];
+      vector = copy;
+      free += (bytes + kChunkBytes - 1) / kChunkBytes * kChunkBytes;
+    };
+    hidden.for_each_vector(move_in);
+    epilogue.for_each_vector(move_in);
     if (threadIdx.x == 0) {
       shared_.weights.init(1, 4 * kCrews);
       for (auto& ring : shared_.tiles) ring.init(1, 4);

@@ -18,6 +18,7 @@ struct Chain : Perceptron {
   Expr batches = 1, rows = 0;
   Emitter::Strided input = {};  ///< [batches, rows, depth]
   bool turns_input = false, turns_result = false;
+  int vector_bytes = 16;  ///< Room for the short weights, in case both functors read each.
 
   [[nodiscard]] int tile_columns() const { return (columns + 15) / 16 * 16; }
   [[nodiscard]] Expr tiles() const { return batches * ceil_div(rows, kTileRows); }
@@ -32,7 +33,7 @@ struct ChainTiling {
     const int slot = std::max(steps(chain.depth) * chunk, steps(chunk) * chain.tile_columns());
     const int turning = (chain.turns_result ? 4 * crews : 1) * 16 * 20 * 4;
     return (slots * slot + crews * stages * steps(chain.depth) * kTileRows) * kStepBytes + turning +
-           16 * (slots + crews * stages + 1);
+           chain.vector_bytes + 16 * (slots + crews * stages + 1);
   }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ChainTiling, crews, chunk, stages, slots)
@@ -93,6 +94,12 @@ std::optional<Chain> find_chain(const Region& region, Emitter& emitter) {
   const Values anchors = region.anchors();
   const Values& outputs = region.graph.outputs;
   Chain chain{*layers, anchors[1]};
+  for (Value input : region.graph.inputs) {
+    const Expr bytes = b.type(input).bytes();
+    if (emitter.is_weight(input) && bytes.value() <= kLongestVector) {
+      chain.vector_bytes += 2 * static_cast<int>(round_up(bytes, kAlignment).value());
+    }
+  }
   chain.turns_result = is_turned(emitter, outputs, chain.result);
   if (chain.columns > kMostColumns || !place_input(chain, b[anchors[0]].operands[0], emitter)) {
     return std::nullopt;
@@ -164,6 +171,7 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
                {"kCrews", t.crews},
                {"kStages", t.stages},
                {"kSlots", t.slots},
+               {"kVectorBytes", chain.vector_bytes},
                {"kSplit", 1},
                {"kDepthCrews", 1},
                {"kThreads", footprint.threads},
@@ -177,21 +185,23 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const Value weights = b.pad(b.reshape(chain.first.filter, {chain.width, chain.depth}), padded);
   const Values& outputs = problem.region.graph.outputs;
   const Expr rows = chain.batches * chain.rows;
-  const Results results = chain.turns_result
-                              ? Results{.values = outputs,
-                                        .batches = chain.batches,
-                                        .groups = 1,
-                                        .rows = chain.columns,
-                                        .columns = chain.rows,
-                                        .sums = chain.result}
-                              : Results{outputs, 1, 1, rows, chain.columns, {chain.hidden}};
+  Results hidden{{chain.hidden}, 1, 1, rows, chain.width};
+  Results results = chain.turns_result
+                        ? Results{.values = outputs,
+                                  .batches = chain.batches,
+                                  .groups = 1,
+                                  .rows = chain.columns,
+                                  .columns = chain.rows,
+                                  .sums = chain.result}
+                        : Results{outputs, 1, 1, rows, chain.columns, {chain.hidden}};
+  hidden.lists_vectors = results.lists_vectors = true;
   const std::vector sizes{text.size(chain.batches), text.size(chain.rows)};
   const std::vector arguments{
       map_boxes(text, chain.input, {dtype, input}, {kTileRows, kStepDepth}),
       map_boxes(text, {emitter.dense(weights), dense_strides(padded)}, {dtype, padded},
                 {t.chunk, kStepDepth}),
       map_interleaved(text, chain.second.filter, kStepDepth, chain.tile_columns()),
-      print_activation(text, "Hidden", {{chain.hidden}, 1, 1, rows, chain.width}),
+      print_activation(text, "Hidden", hidden),
       print_epilogue(text, "Epilogue", results, chain.turns_result ? 0 : 1)};
   Writer& out = text.out();
   std::move(text).launch(min(ceil_div(chain.tiles(), t.crews), problem.target.multiprocessors),
