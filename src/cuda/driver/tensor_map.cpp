@@ -1,5 +1,6 @@
 #include "cuda/driver/tensor_map.h"
 
+#include <algorithm>
 #include <climits>
 
 #include "base/check.h"
@@ -20,7 +21,7 @@ MapEncoder::MapEncoder(const TensorMap& map, const Bindings& sizes)
     const int64_t size = map.sizes.at(axis).evaluate(sizes);
     require<DeviceError>(size <= INT_MAX,
                          "an axis of {} elements is more than this engine can copy", size);
-    sizes_.push_back(size);
+    sizes_.push_back(std::max<int64_t>(size, 1));  // An empty tensor has no blocks to read it.
     strides_.push_back(map.strides.at(axis).evaluate(sizes) * size_of(map.dtype));
     box_.push_back(map.box[axis] * map.steps.at(axis));
     steps_.push_back(map.steps[axis]);

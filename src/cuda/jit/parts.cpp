@@ -260,8 +260,8 @@ std::string print_activation(Instantiation& text, std::string_view name, const R
 
 bool is_channel_constant(const Emitter& emitter, Value value) {
   const Graph& graph = emitter.graph();
-  const Value source = look_through_views(graph, value);
   if (graph[value].op == Op::literal || graph[value].op == Op::size) return true;
+  const Value source = look_through_views(graph, value);
   const auto view = strided_view(graph, value, [&](Value v) { return v == source; });
   return view && (graph[source].op == Op::literal || emitter.is_weight(source)) &&
          std::all_of(view->strides.begin(), view->strides.end() - 1,

@@ -20,10 +20,11 @@ struct Part {
 Part lower_factor(const Emitter& emitter, Value factor, int64_t width);
 /// Whether a factor is no more than aligned runs in memory.
 bool is_in_memory(const Part& factor);
-/// As kernels/gather_filler.cuh describes it. `may_copy` allows a factor in memory to be located.
+/// With `may_copy`, a factor in memory is located rather than computed.
 struct FactorUse {
   bool may_copy = true, is_weight = false, read_once = false;
 };
+/// As kernels/gather_filler.cuh describes it.
 std::string print_factor(Instantiation& text, std::string_view name, const Part& factor,
                          FactorUse use = {});
 

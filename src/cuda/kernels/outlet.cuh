@@ -231,8 +231,8 @@ class Outlet {
   const Place place_;
   const Corner corner_;
   Inbox& inbox_;
-  const u32
-      first_;  ///< This thread's first column, or else its first run among those of the block.
+  /// This thread's first column, or else its first run among those of the block.
+  const u32 first_;
   Line lines_[kLines];
   Remote owners_[2 * WarpSums::kDown];
   Epilogue runs_[kAtOnce];

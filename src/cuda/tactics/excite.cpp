@@ -49,6 +49,7 @@ bool add_sum(Gate& gate, Value sum, Emitter& emitter) {
   const Node& node = b[sum];
   gate.squeezed = look_through_reshapes(b.graph(), gate.input);
   if (node.text("combine") != "add" || node.type.dtype != DType::f32 ||
+      !is_multiple(gate.depth, node.type.shape.back()) ||
       !activation_ops(emitter, *gate.squeezed, sum)) {
     return false;
   }
