@@ -14,6 +14,9 @@ CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 PYTEST := PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" $(VENV)/bin/python -m pytest \
   -n auto --maxprocesses 12 --dist loadgroup
 
+# Packages are installed without bytecode, which takes long. What is imported must keep its own.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Prints a list from pyproject.toml, one requirement a line.
 requirements = $(PYTHON) -c 'import tomllib; \
   toml = tomllib.load(open("pyproject.toml", "rb")); project = toml["project"]; \

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # The workers already fill the cores.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A job in the background ignores Ctrl-C, and so would the processes that tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

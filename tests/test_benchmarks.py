@@ -75,7 +75,10 @@ def test_another_device_gets_a_file_of_its_own(tmp_path):
 def test_checks_are_met_only_when_every_workload_was_measured():
     assert {verdict.status for verdict in judge(passing())} == {"met"}
     partial = judge(passing(workloads=["mha"]))
-    assert {verdict.status for verdict in partial} == {"met on 1 of 12", "not measured"}
+    assert {verdict.status for verdict in partial} == {
+        f"met on 1 of {len(WORKLOADS)}",
+        "not measured",
+    }
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,8 @@ def test_every_kind_of_kernel_compiles(dtype, target):
     compiled = build(model, inputs, target=target, precision="tf32")
     tactics = {kernel.tactic for kernel in compiled.report.kernels}
     assert {"generated", "attention"} <= tactics
-    assert ("product" in tactics) == (target != "sm_75")
+    product = "split_product" if target in ("sm_80", "sm_89") else "product"
+    assert ({product, "inverted_residual"} <= tactics) == (target != "sm_75")
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])

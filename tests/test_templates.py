@@ -14,7 +14,6 @@ from tuning import assert_all_right
 import cupola
 from benchmarks.workloads import MixerBlock
 
-
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 CASES = (
     [(products.convolution, seed) for seed in range(12)]
@@ -33,10 +32,19 @@ CASES = (
 )
 
 
+class ChannelsLast(nn.Module):
+    def forward(self, image):
+        return image.flatten(2).mT
+
+
 def tactics(model, inputs, target="sm_90", dtype=torch.float16, **options):
     model, inputs = model.eval().to(dtype), place(inputs, "cpu", dtype)
     compiled = build(model, inputs, target=target, precision="tf32", **options)
     return [kernel.tactic for kernel in compiled.report.kernels]
+
+
+def stem():
+    return nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), ChannelsLast())
 
 
 def mobile_block():
@@ -49,6 +57,8 @@ def test_neighbouring_layers_share_a_kernel(target):
     assert tactics(mobile_block(), [randn(1, 56, 56, 24)], target) == ["inverted_residual"]
     assert tactics(*products.case(products.normed, 1), target) == ["normed_product"]
     assert tactics(*products.case(products.siblings, 0), target) == ["sibling_products"]
+    assert tactics(stem(), [randn(1, 3, 224, 224)], target) == ["product"]
+    assert tactics(*products.case(products.gate, 1), target) == ["excite"]
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -60,15 +70,11 @@ def test_a_mixer_block_is_two_chains_with_nothing_between():
     assert tactics(MixerBlock(), [torch.empty(2000, 50, 256)]) == ["chain", "chain"]
 
 
-def test_a_gate_is_one_kernel():
-    assert tactics(*products.case(products.gate, 1)) == ["excite"]
-
-
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_other_dtypes_keep_the_templates(dtype):
     assert tactics(mobile_block(), [randn(1, 56, 56, 24)], dtype=dtype) == ["inverted_residual"]
     assert tactics(*products.case(products.siblings, 0), dtype=dtype) == ["sibling_products"]
-    assert tactics(*products.case(products.stem, 0), dtype=dtype) == ["product"]
+    assert tactics(stem(), [randn(1, 3, 224, 224)], dtype=dtype) == ["product"]
 
 
 def test_a_dynamic_batch_keeps_the_templates():
@@ -141,9 +147,6 @@ def test_a_wide_range_has_a_variant_for_large_sizes():
 
 @pytest.mark.gpu
 def test_overlapped_kernels_give_the_bits_of_serial_ones():
-    class Tokens(nn.Module):
-        def forward(self, image):
-            return image.flatten(2).mT
 
     model = nn.Sequential(
         nn.Conv2d(3, 24, 7, 2, 3),
@@ -152,7 +155,7 @@ def test_overlapped_kernels_give_the_bits_of_serial_ones():
         nn.Conv2d(24, 256, 3, 2, 1),
         nn.MaxPool2d(2),
         nn.Conv2d(256, 256, 3, padding=1),
-        Tokens(),
+        ChannelsLast(),
         *(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(2)),
     )
     x = randn(1, 3, 96, 96).cuda().half()

@@ -11,7 +11,6 @@ from tuning import assert_all_right
 
 import cupola
 
-
 pytestmark = pytest.mark.gpu
 
 

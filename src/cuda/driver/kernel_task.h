@@ -18,7 +18,6 @@ class KernelTask final : public Task {
   KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const Bindings& sizes);
 
   void launch(std::span<void* const> operands, Stream stream) const override;
-  
 
   [[nodiscard]] bool is_empty() const;
   [[nodiscard]] std::optional<CUlaunchAttribute> cluster() const;
@@ -33,8 +32,6 @@ class KernelTask final : public Task {
 
   static std::shared_ptr<const Module> load(Gpu& gpu, std::string_view cubin,
                                             unsigned shared_bytes);
-
-  
 
   Ints sizes_, grid_;
   std::vector<MapEncoder> maps_;
