@@ -21,7 +21,7 @@ def current_text():
 
     parts = [PAGE.read_text(encoding="utf-8").partition(_MARK)[0] + _MARK]
     for module in sorted(families, key=lambda module: module.__name__):
-        parts.append(f"### {module.__name__.rpartition('.')[2].capitalize()}")
+        parts.append(f"### {module.__name__.rpartition('.')[2].replace('_', ' ').capitalize()}")
         parts.append(", ".join(f"`{name}`" for name in sorted(families[module], key=_alphabetical)))
         if declined := _declined_forms(module):
             parts.append("\n".join(["Left to PyTorch:", "", *(f"- {form}" for form in declined)]))

@@ -53,7 +53,7 @@ def reloaded(compiled, folder):
 class Exotic(nn.Module):
     def forward(self, x):
         a = twice(x.sin())
-        b = torch.fft.rfft(a).abs()
+        b = torch.special.i0e(a)
         c = a[a > 0]
         d = F.dropout(a, 0.5, training=True)
         return b.cos(), c, d
@@ -61,7 +61,7 @@ class Exotic(nn.Module):
 
 def exotic_lines():
     _, start = inspect.getsourcelines(Exotic.forward)
-    phrases = ["a custom op", "aten._fft_r2c", "depends on data", "model.eval()"]
+    phrases = ["a custom op", "aten.special_i0e", "depends on data", "model.eval()"]
     return [(x, f"test_fallback.py:{line}") for line, x in enumerate(phrases, start + 1)]
 
 

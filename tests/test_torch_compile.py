@@ -168,12 +168,12 @@ def test_the_models_own_buffers_are_written(device):
 
 def test_fallback():
     def function(x):
-        return torch.fft.rfft(x.sin()).real + 1
+        return torch.special.i0e(x.sin()) + 1
 
     x = torch.randn(4, 6)
-    with pytest.warns(UserWarning, match=r"aten._fft_r2c .*: test_torch_compile.py:\d+"):
+    with pytest.warns(UserWarning, match=r"aten.special_i0e .*: test_torch_compile.py:\d+"):
         assert_close(compiled(function, fallback=True)(x), function(x))
-    with pytest.raises(cupola.UnsupportedError, match="aten._fft_r2c"):
+    with pytest.raises(cupola.UnsupportedError, match="aten.special_i0e"):
         compiled(function)(x)
 
 

@@ -62,7 +62,10 @@ def build(
         engines = [
             _core.compile(
                 lowered.graph,
-                {name: memory.dense(traced.tensors[name], "cpu") for name in lowered.weights},
+                {
+                    name: memory.dense(memory.as_reals(traced.tensors[name]), "cpu")
+                    for name in lowered.weights
+                },
                 state_keys=[name for name in lowered.weights if name in traced.state_keys],
                 input_names=[*part.symbols, *(names.get(x, x.name) for x in part.inputs)],
                 usual=sizes.usual,

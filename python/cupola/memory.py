@@ -21,6 +21,11 @@ def dense(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
+def as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as an engine stores it, with a last axis for the two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = dense(tensor, "cpu").view(-1)
     return flat.as_strided(flat.shape, [1]).view(torch.uint8)  # A lone element has any stride.

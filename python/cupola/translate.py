@@ -14,7 +14,7 @@ from cupola.errors import UnsupportedError
 from cupola.interpreter import Routine
 from cupola.lower import Lowered, Part, lower
 from cupola.lower.origin import module_path, op_name, source_line
-from cupola.lower.registry import ANNOTATIONS, aten, has_effect
+from cupola.lower.registry import ANNOTATIONS, aten, has_effect, is_complex
 from cupola.options import TF32, Options
 from cupola.report import Fallback
 from cupola.sizes import Sizes
@@ -44,7 +44,8 @@ def translate(
     """Without `options.fallback`, one `UnsupportedError` lists all that the engine cannot do."""
     nodes = _work(traced, sizes)
     whole = partition.whole(traced, nodes)
-    lowered = lower(traced, whole, sizes, tf32)
+    narrows = options.precision in ("fp16", "bf16")
+    lowered = lower(traced, whole, sizes, tf32, narrows)
     obstacles = lowered.obstacles | {
         node: REQUESTED for node in nodes if options.leaves_to_pytorch(node.target)
     }
@@ -54,7 +55,12 @@ def translate(
     if not obstacles:
         return Translation([(whole, lowered)], None, [], [])
 
-    obstacles = _for_whole_ops(obstacles)
+    obstacles = _with_complex_neighbours(_for_whole_ops(obstacles), nodes)
+    stages = partition.split(traced, nodes, obstacles, sizes)
+    while crossing := _complex_between(stages):
+        obstacles |= dict.fromkeys(crossing, "a complex value that is needed outside its engine")
+        obstacles = _with_complex_neighbours(obstacles, nodes)
+        stages = partition.split(traced, nodes, obstacles, sizes)
     fallbacks = [
         Fallback(op_name(node), obstacles[node], module_path(node), source_line(node))
         for node in sorted(obstacles)
@@ -62,10 +68,9 @@ def translate(
     ]
     if not options.fallback:
         raise UnsupportedError(f"the engine cannot run these operations:\n{listing(fallbacks)}")
-    stages = partition.split(traced, nodes, obstacles, sizes)
     parts = [stage.engine for stage in stages if stage.engine]
     routine, stored = schedule.write(traced, stages, sizes, device)
-    engines = [(part, lower(traced, part, sizes, tf32)) for part in parts]
+    engines = [(part, lower(traced, part, sizes, tf32, narrows)) for part in parts]
     return Translation(engines, routine, stored, fallbacks)
 
 
@@ -111,6 +116,26 @@ def _for_whole_ops(obstacles: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
         picks = [user for user in op.users if user.target is operator.getitem]
         whole.update(dict.fromkeys([op, *picks], obstacles.get(op, reason)))
     return whole
+
+
+def _with_complex_neighbours(
+    obstacles: Mapping[fx.Node, str], nodes: Iterable[fx.Node]
+) -> dict[fx.Node, str]:
+    """No complex value enters or leaves an engine, so the ops that such values join go together."""
+    found, pending, work = dict(obstacles), list(obstacles), set(nodes)
+    while pending:
+        node = pending.pop()
+        users = work.intersection(node.users) if is_complex(node) else ()
+        for neighbour in (*filter(is_complex, node.all_input_nodes), *users):
+            if neighbour not in found:
+                found[neighbour] = "it shares a complex value with PyTorch"
+                pending.append(neighbour)
+    return found
+
+
+def _complex_between(stages: Iterable[partition.Stage]) -> list[fx.Node]:
+    parts = (stage.engine for stage in stages if stage.engine)
+    return [node for part in parts for node in (*part.inputs, *part.outputs) if is_complex(node)]
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:

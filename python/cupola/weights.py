@@ -51,6 +51,8 @@ def _fit(key: str, value: object, dtype: torch.dtype, shape: Sequence[int]) -> t
         raise InputError(f"'{key}' is a {type(value).__name__}, not a tensor")
     if value.is_meta or value.layout != torch.strided:
         raise InputError(f"'{key}' is sparse or on the meta device")
+    if dtype.is_floating_point and [*value.shape, 2] == list(shape):
+        value = memory.as_reals(value)
     if list(value.shape) != list(shape):
         raise InputError(f"'{key}' has shape {list(value.shape)}, not {list(shape)}")
     if value.dtype != dtype and not (value.is_floating_point() and dtype.is_floating_point):

@@ -216,10 +216,10 @@ def writes_on_both_sides_of_pytorch():
 
         def forward(self, early, late):
             early.mul_(0.5)
-            spectrum = torch.fft.fft(early).real + torch.fft.fft(late).imag
+            mixed = torch.special.i0e(early) + torch.special.i1e(late)
             old = late.t().clone()
-            late.add_(spectrum)
-            self.total.copy_(torch.fft.ifft(self.total + spectrum).real)
+            late.add_(mixed)
+            self.total.copy_(torch.special.i0e(self.total + mixed))
             return early, old, self.total[0]
 
     return call(Net(), torch.randn(3, 6), torch.randn(6, 3).t())

@@ -49,6 +49,6 @@ def view_that_needs_eager_strides():
     """Eager's product is transposed in memory, so the view after the transpose back is legal."""
 
     def function(x):
-        return torch.fft.fft((x.t() * 2).to(torch.complex64).t().view(-1)).real
+        return (x.t() * 2).to(torch.complex64).t().view(-1).sin().real
 
     return call(Function(function), torch.randn(3, 4))

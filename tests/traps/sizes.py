@@ -112,7 +112,7 @@ def dynamic_sizes_hidden_from_an_engine():
 
     def function(x):
         batch, length, _ = x.shape
-        mixed = torch.fft.fft(x.sin().view(-1, 4)).abs()
+        mixed = torch.special.i0e(x.sin().view(-1, 4))
         return (mixed * length).view(batch, length, 4).sum(1), batch
 
     return call(Function(function), torch.randn(3, 5, 4))

@@ -64,7 +64,7 @@ def fallback_between_compiled_parts():
         def forward(self, x):
             hidden = self.before(x)
             strongest = hidden.argmax(-1, keepdim=True)
-            spectrum = torch.fft.rfft(hidden).abs()
+            spectrum = torch.fft.rfft(hidden).sqrt().abs()
             return self.after(spectrum) + hidden, hidden.gather(-1, strongest)
 
     return call(Net(), torch.randn(3, 6))

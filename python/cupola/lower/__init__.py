@@ -3,9 +3,11 @@
 from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     activations,
     attention,
+    complex_numbers,
     convolution,
     creation,
     distances,
+    fourier,
     indexing,
     matmul,
     norms,

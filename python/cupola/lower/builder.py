@@ -27,9 +27,12 @@ _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 class Builder:
-    def __init__(self, tf32: TF32) -> None:
+    """With `narrows_products`, the core will compute every float32 matmul in 16 bits."""
+
+    def __init__(self, tf32: TF32, narrows_products: bool) -> None:
         self.graph = _core.Graph()
         self.tf32 = tf32
+        self.narrows_products = narrows_products
         self.dtypes: set[torch.dtype] = set()
 
     def add(

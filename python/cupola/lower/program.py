@@ -11,11 +11,12 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from cupola import _core, formula
+from cupola import _core, formula, memory
 from cupola.errors import Error, InputError, UnsupportedError
 from cupola.lower.builder import Builder, Result
+from cupola.lower.complex_numbers import Complex
 from cupola.lower.origin import module_path, op_name, place, source_line
-from cupola.lower.registry import find_lowering
+from cupola.lower.registry import find_lowering, involves_complex, is_complex, lowered_ops
 from cupola.lower.scalars import real
 from cupola.lower.tensor import Tensor
 from cupola.options import TF32
@@ -56,15 +57,15 @@ class Lowered:
     obstacles: dict[fx.Node, str]
 
 
-def lower(traced: Traced, part: Part, sizes: Sizes, tf32: TF32) -> Lowered:
-    return _Walk(traced, sizes, tf32).run(part)
+def lower(traced: Traced, part: Part, sizes: Sizes, tf32: TF32, narrows_products: bool) -> Lowered:
+    return _Walk(traced, sizes, Builder(tf32, narrows_products)).run(part)
 
 
 class _Walk:
-    def __init__(self, traced: Traced, sizes: Sizes, tf32: TF32) -> None:
+    def __init__(self, traced: Traced, sizes: Sizes, builder: Builder) -> None:
         self._traced = traced
         self._sizes = sizes
-        self._builder = Builder(tf32)
+        self._builder = builder
         self._values: dict[fx.Node, Any] = {}  # Lacks those that not even a stand-in can express.
         self._weights: dict[str, Tensor] = {}
         self._obstacles: dict[fx.Node, str] = {}
@@ -82,6 +83,9 @@ class _Walk:
                 builder.add("input", index=index)  # Holds its place.
         for node in part.nodes:
             self._visit(node)
+        for node in filter(is_complex, [*part.outputs, *part.writes.values()]):
+            self._values.pop(node, None)
+            self._obstacles.setdefault(node, "a complex result")
 
         outputs = []
         with contextlib.suppress(UnsupportedError):  # It is among the obstacles.
@@ -116,7 +120,7 @@ class _Walk:
             raise UnsupportedError("a number that depends on data")
         lowering = find_lowering(node)
         if lowering is None or not isinstance(op, OpOverload):
-            raise UnsupportedError(_why_absent(op))
+            raise UnsupportedError(_why_absent(node))
         args, kwargs = _with_defaults(op, *fx.node.map_arg((node.args, node.kwargs), self._operand))
         first = (
             node.args[0].meta.get("val") if node.args and type(node.args[0]) is fx.Node else None
@@ -152,11 +156,13 @@ class _Walk:
             return str(reason)
         return self._obstacles[node]
 
-    def _weight(self, name: str) -> Tensor:
+    def _weight(self, name: str) -> Tensor | Complex:
+        tensor = self._traced.tensors[name]
         if name not in self._weights:
-            out = self._result(self._traced.tensors[name])
+            out = self._result(memory.as_reals(tensor))
             self._weights[name] = self._builder.add("weight", (), out.dtype, out.shape, name=name)
-        return self._weights[name]
+        weight = self._weights[name]
+        return Complex.of_pairs(weight) if tensor.is_complex() else weight
 
     def _result(self, traced: torch.Tensor) -> Result:
         if traced.layout != torch.strided or traced.is_nested:
@@ -164,7 +170,7 @@ class _Walk:
         shape = [self._sizes.extent(size) for size in traced.shape]
         return Result(self._builder, traced.dtype, shape, traced.device)
 
-    def _conform(self, x: Tensor, node: fx.Node) -> Tensor:
+    def _conform(self, x: Tensor | Complex, node: fx.Node) -> Tensor | Complex:
         """Checks a result's type, and spells its sizes as export does."""
         out = self._result(node.meta["val"])
         wrong = x.dtype != out.dtype or x.rank != len(out.shape)
@@ -190,7 +196,8 @@ class _Walk:
         return self._result(traced).full(0)
 
 
-def _why_absent(op: object) -> str:
+def _why_absent(node: fx.Node) -> str:
+    op = node.target
     if not isinstance(op, OpOverload):
         return "control flow" if "auto_functionalized" not in str(op) else "a custom op"
     if op.namespace not in ("aten", "prims"):
@@ -200,6 +207,8 @@ def _why_absent(op: object) -> str:
         return f"a random op{hint}"
     if torch.Tag.dynamic_output_shape in op.tags:
         return "a size that depends on data"
+    if op in lowered_ops() and involves_complex(node):
+        return "the engine has no such op for complex numbers"
     return "the engine has no such op"
 
 

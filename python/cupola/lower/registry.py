@@ -1,7 +1,7 @@
 """The table of lowerings, and which nodes of a graph they serve."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ Lowering = Callable[..., Any]
 _F = TypeVar("_F", bound=Lowering)
 
 _LOWERINGS: dict[OpOverload, Lowering] = {}
+_COMPLEX_LOWERINGS: dict[OpOverload, Lowering] = {}
 
 # These say something of sizes or types, which the lowering checks for itself.
 ANNOTATIONS = (
@@ -39,9 +40,17 @@ def lowers(*ops: OpOverload) -> Callable[[_F], _F]:
     It raises `UnsupportedError` for a form that it cannot express. For an op with several results
     it returns a sequence, which may stop short of those that are seldom used.
     """
+    return _registers(_LOWERINGS, ops)
 
+
+def lowers_complex(*ops: OpOverload) -> Callable[[_F], _F]:
+    """The same, for calls that take or give a complex tensor, which is held as a `Complex`."""
+    return _registers(_COMPLEX_LOWERINGS, ops)
+
+
+def _registers(table: dict[OpOverload, Lowering], ops: Sequence[OpOverload]) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        _LOWERINGS.update(dict.fromkeys(ops, function))
+        table.update(dict.fromkeys(ops, function))
         return function
 
     return register
@@ -49,13 +58,25 @@ def lowers(*ops: OpOverload) -> Callable[[_F], _F]:
 
 def lowered_ops() -> Mapping[OpOverload, Lowering]:
     """The ops to keep from being decomposed."""
-    return _LOWERINGS
+    return _COMPLEX_LOWERINGS | _LOWERINGS
+
+
+def is_complex(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    values = value if isinstance(value, tuple | list) else [value]
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
+
+
+def involves_complex(node: fx.Node) -> bool:
+    return any(map(is_complex, [node, *node.all_input_nodes]))
 
 
 def find_lowering(node: fx.Node) -> Lowering | None:
     op = node.target
     if not isinstance(op, OpOverload):
         return None
+    if involves_complex(node):
+        return _COMPLEX_LOWERINGS.get(op)
     if op._schema.is_mutable:
         pure = _pure_twin(op)
         # With mixed dtypes the twin would give the promoted one, and not its first operand's.
