@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops import effects
+from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
@@ -44,7 +46,8 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
             del table[op]
     try:
         oblivious = whole_range.mode_of(program)
-        with tracing(), oblivious, torch.no_grad(), _idle_dropout_as_alias(program.graph):
+        idle_dropout = _idle_dropout_as_alias(program.graph)
+        with tracing(), oblivious, torch.no_grad(), idle_dropout, _linalg_checks_kept():
             with _written_buffers_untied(program):
                 program = program.run_decompositions(table)
             if program.graph_signature.input_tokens:  # A routine keeps effects in order anyway.
@@ -53,6 +56,18 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
         cause = _shared_buffers(program) or brief(error)
         raise UnsupportedError(f"PyTorch cannot decompose the model: {cause}") from error
     return program
+
+
+@contextmanager
+def _linalg_checks_kept() -> Iterator[None]:
+    """PyTorch 2.11 takes the op that raises for a singular matrix, and the like, for dead code."""
+    check = torch.ops.aten._linalg_check_errors.default
+    before = effects._get_effect(check)
+    effects._register_effectful_op(check, EffectType.ORDERED)
+    try:
+        yield
+    finally:
+        effects._register_effectful_op(check, before)
 
 
 @contextmanager

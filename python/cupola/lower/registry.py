@@ -122,7 +122,8 @@ def is_direct(graph: fx.Graph) -> bool:
 def has_effect(node: fx.Node) -> bool:
     # A higher-order op, such as a no_grad block, may hold any effect.
     nested = isinstance(node.target, torch._ops.HigherOrderOperator)
-    return nested or node.is_impure(impure_random=False)
+    checks = node.target is aten._linalg_check_errors.default
+    return nested or checks or node.is_impure(impure_random=False)
 
 
 def _is_mistraced(node: fx.Node) -> bool:
