@@ -118,6 +118,15 @@ def test_every_candidate_is_right(family, seed, tried):
     assert_all_right(tried())
 
 
+@pytest.mark.gpu
+def test_the_widest_candidates_have_registers_enough(tried):
+    model = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 3072))
+    check(model, [randn(4096, 768)], "cuda", torch.float16, optimization_level=1)
+    model = nn.Sequential(nn.Linear(240, 10), nn.SiLU(), nn.Linear(10, 240))
+    check(model, [randn(1, 240)], "cuda", torch.float16, optimization_level=2)
+    assert_all_right(tried())
+
+
 def test_a_norm_is_right_on_rows_far_from_zero(device):
     model = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 96))
     x = randn(40, 768) + torch.tensor([0, 10, -100, 300]).repeat(10)[:, None]

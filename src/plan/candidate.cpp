@@ -56,18 +56,26 @@ void Compiler::compile(const Sources& sources) {
     if (!binaries_.contains(entry.first)) missing.push_back(&entry);
   }
   std::vector<std::string> results(missing.size());
+  std::vector<std::exception_ptr> errors(missing.size());
   std::atomic<int> done = 0;
   const std::thread::id caller = std::this_thread::get_id();
   parallel_for(std::ssize(missing), [&](int64_t i) {
     const auto& [name, source] = *missing[i];
     dump(name + ".cu", [&text = source] { return text; });
-    results[i] = options_.backend.compile(source, options_.target);
+    try {
+      results[i] = options_.backend.compile(source, options_.target);
+    } catch (const DeviceError&) {
+      throw;  // The compiler itself is missing or broken.
+    } catch (const Error&) {
+      errors[i] = std::current_exception();
+    }
     ++compiled, ++done;
     if (std::this_thread::get_id() == caller) {
       options_.progress("compiling kernels", done, static_cast<int>(missing.size()));
     }
   });
   for (size_t i = 0; i < missing.size(); ++i) {
+    if (errors[i]) refusals_[missing[i]->first] = errors[i];
     binaries_[missing[i]->first] = Bytes::own(std::move(results[i]));
   }
 }
@@ -76,6 +84,7 @@ Binaries Compiler::binaries(const Fragment& fragment) {
   compile(fragment.sources);
   Binaries used;
   const auto use = [&](const Step& step) {
+    if (refusals_.contains(step.code)) std::rethrow_exception(refusals_.at(step.code));
     if (!step.code.empty()) used[step.code] = binaries_.at(step.code);
   };
   for (const Variant& variant : fragment.plan.variants) std::ranges::for_each(variant.steps, use);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <exception>
+
 #include "plan/emitter.h"
 #include "plan/planner.h"
 
@@ -33,6 +35,7 @@ class Compiler {
  public:
   explicit Compiler(const PlanOptions& options) : options_(options) {}
 
+  /// A kernel that the compiler refuses is an error only for binaries() that need it.
   void compile(const Sources& sources);
   /// Just the code that a fragment's plan names, compiled now if it has not been.
   Binaries binaries(const Fragment& fragment);
@@ -40,6 +43,7 @@ class Compiler {
  private:
   const PlanOptions& options_;
   Binaries binaries_;
+  std::map<std::string, std::exception_ptr> refusals_;
 };
 
 }  // namespace cupola

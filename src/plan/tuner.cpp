@@ -132,7 +132,7 @@ std::vector<Candidate> run(const Heat& heat, const PlanOptions& options, Compile
       if (microseconds < kNoise * to_beat) std::swap(finishers.front(), finishers.back());
     } catch (const OutOfMemory&) {
       throw;  // It says nothing of the candidate.
-    } catch (const DeviceError& error) {
+    } catch (const Error& error) {
       entry["rejected"] = error.what();
     }
   }

@@ -40,6 +40,12 @@ void print_wgmma(Writer& out, DType dtype, const Wgmma& wgmma) {
 
 }  // namespace
 
+bool Footprint::admits_wgmma(int columns) const {
+  // Each of four schedulers has 512 registers for a lane, and hands them out in eights.
+  const int registers = 512 / ((threads / 32 * resident + 3) / 4) / 8 * 8;
+  return columns / 2 + 32 <= registers;
+}
+
 int blocks_fitting(int shared_bytes, const Target& target) {
   return (target.shared_bytes + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
 }

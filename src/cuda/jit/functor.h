@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/ranges.h>
+
 #include <set>
 
 #include "cuda/jit/kernel.h"
@@ -29,6 +31,9 @@ struct Footprint {
   int threads, shared_bytes;
   int cluster = 1;
   int resident = 1;  ///< How many blocks the compiler should leave registers for.
+
+  /// Whether that leaves a thread enough for one wgmma of this width, which cannot be spilled.
+  [[nodiscard]] bool admits_wgmma(int columns) const;
 };
 
 /// How many blocks have room on a multiprocessor, as far as shared memory goes.

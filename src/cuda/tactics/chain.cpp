@@ -139,7 +139,10 @@ std::vector<Proposal> propose(const Problem& problem) {
     for (int most : {32, 64, 96, 128, 256})
       chunks.insert((balanced(chain->width, most) + 15) / 16 * 16);
     for (int chunk : chunks) {
-      if (chain->tile_columns() / 2 + chunk * 3 / 4 + 28 > (crews == 2 ? 232 : 160)) continue;
+      if (chain->tile_columns() / 2 + chunk * 3 / 4 + 28 > (crews == 2 ? 232 : 160) ||
+          !Footprint{128 * (crews + 1), 0}.admits_wgmma(std::max(chunk, chain->tile_columns()))) {
+        continue;
+      }
       for (int stages : {1, 2, 3}) {
         const auto all = static_cast<int>(2 * tiles_over(chain->width, chunk));
         ChainTiling t{crews, chunk, stages, std::min(all, 32)};

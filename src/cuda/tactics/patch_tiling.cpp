@@ -106,8 +106,9 @@ std::vector<Offer> offer_tilings(const PatchWork& work, const Setting& setting) 
       if (t.stages < std::min<int64_t>(steps, 2) || std::exchange(previous, t.stages) == t.stages) {
         continue;
       }
-      offers.push_back(
-          {t, estimate(work, t, blocks, setting), t.footprint(work, target), t.columns});
+      const Footprint footprint = t.footprint(work, target);
+      if (!footprint.admits_wgmma(t.columns / t.column_crews)) continue;
+      offers.push_back({t, estimate(work, t, blocks, setting), footprint, t.columns});
     }
   };
 
