@@ -144,6 +144,36 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(layer, device):
     assert torch.equal(expected, model.cpu().double()(x.cpu().double()).isnan())
 
 
+def test_fused_blocks_are_right_at_every_image_size(device):
+    gate = products.case(products.gate, 1)[0].layers
+    channels = gate[0].in_channels
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(
+                nn.Conv2d(3, 24, 7, 2, 3),
+                nn.ReLU(),
+                *mobile_block().layers,
+                nn.Conv2d(24, channels, 1),
+                nn.SiLU(),
+                nn.Conv2d(channels, channels, 5, 2, 2, groups=channels),
+            )
+            self.gate = gate
+
+        def forward(self, image):
+            features = self.body(image)
+            return features * self.gate(features.mean((2, 3), keepdim=True))
+
+    model = Network().eval().to(device, torch.float16)
+    spec = cupola.Input(
+        min_shape=(1, 3, 17, 17), opt_shape=(2, 3, 112, 112), max_shape=(3, 3, 130, 130)
+    )
+    compiled = build(model, [spec])
+    for shape in [(1, 3, 17, 130), (3, 3, 61, 18), (2, 3, 112, 112)]:
+        assert_matches(compiled, model, [randn(shape).to(device, torch.float16)])
+
+
 @pytest.mark.gpu
 def test_a_wide_range_has_a_variant_for_large_sizes():
     model = nn.Sequential(nn.LayerNorm(512), nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512))
