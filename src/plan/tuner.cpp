@@ -19,6 +19,10 @@ namespace {
 /// How many of each tactic's proposals a level times. They are taken in the cost model's order,
 /// so each level's candidates include the lower level's.
 constexpr std::array<int, 6> kTimedByLevel{0, 2, 6, 12, 32, 64};
+/// NVRTC parses one source at a time, so more cores do not shorten a build of many kernels. The
+/// default level therefore tries fewer proposals where they would come to more than this.
+constexpr int kDefaultLevel = 3;
+constexpr size_t kMostKernels = 640;
 /// The cost model is rough, but not by this factor.
 constexpr double kHopeless = 6;
 /// A tactic's other entrants are skipped if its first few are all this much slower than the best.
@@ -53,6 +57,33 @@ std::vector<Candidate> shortlist(const std::vector<Candidate>& sorted, int level
     if (kept.size() > 1) kept.back().level = static_cast<int>(lowest);
   }
   return kept;
+}
+
+Sources sources_of(const std::vector<Heat>& heats) {
+  Sources sources;
+  for (const Heat& heat : heats) {
+    sources.insert(heat.reference.sources.begin(), heat.reference.sources.end());
+    for (const auto& [candidate, fragment] : heat.entrants) {
+      sources.insert(fragment.sources.begin(), fragment.sources.end());
+    }
+  }
+  return sources;
+}
+
+/// Drops each tactic's last entrants until few enough kernels are left, or the lower level's.
+void thin_out(std::vector<Heat>& heats) {
+  for (int kept = kTimedByLevel[kDefaultLevel] - 1;
+       kept >= kTimedByLevel[kDefaultLevel - 1] && sources_of(heats).size() > kMostKernels;
+       --kept) {
+    for (Heat& heat : heats) {
+      std::map<std::string, int> taken;
+      std::vector<Entrant> fewer;
+      for (Entrant& entrant : heat.entrants) {
+        if (taken[entrant.candidate.tactic]++ < kept) fewer.push_back(std::move(entrant));
+      }
+      heat.entrants = std::move(fewer);
+    }
+  }
 }
 
 /// A region, or a run of them, by the plainest tactics. It takes its weights as inputs.
@@ -182,7 +213,6 @@ void rank(const std::vector<Contest*>& contests, const PlanOptions& options, Com
   const auto total = static_cast<int>(contests.size());
 
   std::vector<Heat> heats;
-  Sources sources;
   for (int i = 0; i < total; ++i) {
     Contest& contest = *contests[i];
     if (const auto cached = wants_timings ? cache.find(key(contest)) : std::nullopt) {
@@ -201,14 +231,12 @@ void rank(const std::vector<Contest*>& contests, const PlanOptions& options, Com
     if (contest.region.anchor(Op::scatter)) continue;
 
     Heat& heat = heats.emplace_back(Heat{&contest, reference_for(contest.region, options), {}});
-    sources.insert(heat.reference.sources.begin(), heat.reference.sources.end());
     for (const Candidate& candidate : shortlist(contest.ranking, options.level)) {
-      const Fragment fragment = build(contest.region, candidate, options);
-      sources.insert(fragment.sources.begin(), fragment.sources.end());
-      heat.entrants.push_back({candidate, fragment});
+      heat.entrants.push_back({candidate, build(contest.region, candidate, options)});
     }
   }
-  compiler.compile(sources);
+  if (options.level == kDefaultLevel) thin_out(heats);
+  compiler.compile(sources_of(heats));
 
   for (int i = 0; i < std::ssize(heats); ++i) {
     const auto tick = [&] { options.progress("timing", i, static_cast<int>(heats.size())); };
