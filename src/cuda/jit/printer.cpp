@@ -108,7 +108,7 @@ std::string Printer::index(Expr expr, Names* temporaries) const {
     case Expr::Kind::maximum: function = "op::max"; break;
   }
   for (Expr operand : expr.operands())
-    parts.push_back(operand == 0 ? "hidden_zero" : index(operand, temporaries));
+    parts.push_back(operand == 0 ? "hidden_zero<>" : index(operand, temporaries));
   if (function.empty()) return fmt::format("{}", fmt::join(parts, " * "));
 
   const bool needs_floor =
@@ -156,7 +156,7 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
   switch (x.kind) {
     case Kind::literal:
       if (x.literal == Scalar(int64_t{0}) && x.dtype != DType::boolean)
-        return fmt::format("{}(hidden_zero)", x.dtype);
+        return fmt::format("{}(hidden_zero<>)", x.dtype);
       return literal_text(x.literal, x.dtype);
     case Kind::index: return index(x.position, &temporaries);
     case Kind::inside: return holds;

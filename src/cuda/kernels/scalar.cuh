@@ -167,7 +167,9 @@ CUPOLA_DEVICE f32 max(f32 a, f32 b) {
 }  // namespace op
 
 /// Printed code's integer zero, which the assembler cannot see to be one. That of CUDA 13.0 fuses a
-/// clamp at zero and a test of its result into a VIMNMX.RELU whose predicate is wrong.
+/// clamp at zero and a test of its result into a VIMNMX.RELU whose predicate is wrong. As a
+/// template it gives a constant bank only to the kernels that use it.
+template <class = void>
 __constant__ i32 hidden_zero = 0;
 
 /// Of a dividend that is not negative, for which unsigned division is cheaper.
