@@ -117,6 +117,7 @@ def streaming_cases() -> dict[str, tuple[Call, tuple[int, ...], torch.dtype]]:
     half, single = torch.float16, torch.float32
     return {
         "pointwise": (torch.relu, (8192, 8192), half),
+        "pointwise, odd count": (torch.relu, (8191, 8193), half),
         "sum of all": (torch.sum, (8192, 8192), half),
         "sum of rows": (lambda x: x.sum(-1), (65536, 1024), half),
         "sum of short rows": (lambda x: x.sum(-1), (1280000, 50), half),
@@ -134,6 +135,7 @@ def streaming_cases() -> dict[str, tuple[Call, tuple[int, ...], torch.dtype]]:
         ),
         "softmax, 197": (nn.Softmax(-1), (327680, 197), half),
         "softmax, 8192": (nn.Softmax(-1), (8192, 8192), half),
+        "softmax, 50257": (nn.Softmax(-1), (1280, 50257), half),
         "softmax, 128256": (nn.Softmax(-1), (512, 128256), half),
         "softmax of a middle axis": (nn.Softmax(1), (256, 64, 4096), half),
         "transpose": (lambda x: x.mT, (8192, 8192), half),

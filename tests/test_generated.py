@@ -1,4 +1,4 @@
-"""The generated kernels' ways with awkward shapes: transpositions, and a few long rows."""
+"""The generated kernels' ways with awkward shapes: transpositions, odd counts and long rows."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from harness import Function, assert_matches, build, check
 from ir_text import DTYPES, Compiled
 from torch import nn
 from torch.nn.functional import pad
+from torch.testing import assert_close
 from tuning import assert_all_right
 
 
@@ -39,6 +40,41 @@ def test_transposition_of_any_size(device):
     for batch, rows, columns in [(2, 16, 64), (1, 1, 1), (3, 9, 131), (2, 0, 5), (2, 5, 0)]:
         x = torch.randn(batch, 4 * rows, columns)
         assert torch.equal(compiled(x, torch.empty(rows))[0], x.mT)
+
+
+ODD = {
+    "plain": lambda x, ids: x * 2 + 1,
+    "broadcast": lambda x, ids: x * x[:1] + x[:, :1],
+    "shifted": lambda x, ids: pad(x[:, 1:], (0, 3)) * 2,
+    "gathered": lambda x, ids: x[ids] + 1,
+    "scattered": lambda x, ids: x.index_copy(0, ids, x * 2),
+    "in place": lambda x, ids: x.cumsum(1).relu() * 2,
+    "two types": lambda x, ids: (x > 0, x.float() * 3),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_pointwise_work_leaves_no_element_out(name, device):
+    """The usual size is large enough for wide runs, which most sizes are no multiple of."""
+    model = Function(ODD[name])
+
+    def draw(rows):
+        return [torch.randint(-9, 9, (rows, 3)).half(), torch.randperm(rows)]
+
+    with torch.device(device):
+        rows = {0: torch.export.Dim("rows", max=500_000)}
+        compiled = build(model, draw(400_001), dynamic_shapes=[(rows, rows)])
+        for count in (2, 3, 8, 685, 400_001):
+            inputs = draw(count)
+            assert_close(compiled(*inputs), model(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("count", "is_wide"), [(1001, False), (3_000_001, True)])
+def test_a_large_odd_count_moves_in_wide_runs(count, is_wide, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPOLA_DUMP", str(tmp_path))
+    build(nn.ReLU().eval(), [torch.empty(count).half()], target="sm_90")
+    (source,) = tmp_path.glob("*.cu")
+    assert ("store_run(" in source.read_text()) == is_wide
 
 
 CENTERED = """
@@ -90,6 +126,7 @@ def channels_last(layer):
 
 
 LARGE = {
+    "odd count": lambda: (Function(lambda x: x.relu() + x[0]), (1499, 1501)),
     "layer norm": lambda: (nn.LayerNorm(776), (3001, 776)),
     "RMS norm across a cluster": lambda: (nn.RMSNorm(70_001, 1e-6), (33, 70_001)),
     "a few long softmaxes": lambda: (nn.Softmax(1), (2, 200_008)),

@@ -72,8 +72,8 @@ Scalar identity(Op op, DType dtype);
 
 Program substitute(Program program, const ExprMap<Expr>& replacements);
 
-/// Splits the index `axis` (&Program::row or &Program::column) into runs of `width`, which must
-/// divide its extent. It then counts runs, and `lane` is the place within one. A guard that is the
+/// Splits the index `axis` (&Program::row or &Program::column) into runs of `width`, and leaves
+/// out any remainder. It then counts runs, and `lane` is the place within one. A guard that is the
 /// same throughout a run comes out free of `lane`.
 Program with_lanes(Program program, Expr Program::* axis, Expr width);
 

@@ -14,7 +14,7 @@ struct Mapping {
   /// Whether the lanes of a thread take neighbouring columns, as suits a reduction over the last
   /// axis. If not, they take neighbouring rows.
   bool along_columns = false;
-  int width = 1;    ///< Lanes a thread.
+  int width = 1;    ///< Lanes a thread. Only in pointwise work may they leave a remainder.
   int team = 1;     ///< A block's threads that share a row's columns.
   int threads = 0;  ///< In a block. These three are powers of two.
   /// Whether blocks come in so many waves that registers are better spent on more of them at once

@@ -16,8 +16,9 @@ constexpr int64_t kMostKept = 32;
 Kernel frame(Kernel kernel, const Program& program, Writer& out, const std::function<void()>& body,
              const std::set<int>& constant = {});
 
-/// The most lanes that divide `elements`, and that move no more than 16 bytes of the program's
-/// narrowest tensor.
+/// The most lanes that move no more than 16 bytes of the program's narrowest tensor.
+int widest_run(const Program& program);
+/// The most of those that divide `elements`.
 int widest_run(const Program& program, Expr elements);
 
 /// Whether an instruction loads from a place that no other one works out.

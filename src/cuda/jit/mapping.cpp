@@ -245,6 +245,8 @@ std::vector<Mapping> along_rows(const Program& program, const Workload& work,
       team *= 2;
     found.push_back({false, width, team, team > 1 || slots > 2 * work.busy ? 256 : 128});
   };
+  // Narrow runs keep too few bytes in flight, which shows once threads come in waves.
+  if (program.column_shape.empty() && rows / widest > 4 * busy) with(widest_run(program), 8, 0);
   // A sweep is long enough that more threads can pay for narrower loads.
   int width = widest;
   while (columns > 1 && width > 2 && rows / width < busy / 4) width /= 2;
@@ -258,12 +260,16 @@ std::vector<Mapping> along_rows(const Program& program, const Workload& work,
 
 }  // namespace
 
-int widest_run(const Program& program, Expr elements) {
+int widest_run(const Program& program) {
   int64_t narrowest = 8;
   for (const auto* dtypes : {&program.inputs, &program.outputs}) {
     for (DType dtype : *dtypes) narrowest = std::min(narrowest, size_of(dtype));
   }
-  int width = static_cast<int>(std::min<int64_t>(16 / narrowest, 8));
+  return static_cast<int>(std::min<int64_t>(16 / narrowest, 8));
+}
+
+int widest_run(const Program& program, Expr elements) {
+  int width = widest_run(program);
   while (width > 1 && !is_multiple(elements, width)) width /= 2;
   return width;
 }

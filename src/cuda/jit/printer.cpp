@@ -54,6 +54,11 @@ Printer::Printer(const Program& program, Writer& writer)
   }
 }
 
+void Printer::name_sizes(size_t first) {
+  for (size_t i = 0; i < symbols_.size(); ++i)
+    out_.line("const Index size{} = given{};", i, first + i);
+}
+
 std::string_view Printer::index_type() const {
   constexpr double kLimit = INT32_MAX - (1 << 20);  // A loop may overshoot its extent a little.
   std::set<Expr, Expr::Order> seen;

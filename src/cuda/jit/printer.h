@@ -17,6 +17,8 @@ class Printer {
 
   /// The program's symbols. The code knows them as size0 and so on, as their names are the user's.
   [[nodiscard]] const Shape& symbols() const { return symbols_; }
+  /// Defines those, as a framed kernel's sizes from the number `first` on.
+  void name_sizes(size_t first = 0);
   /// "i32" if no position can overflow that, else "i64".
   [[nodiscard]] std::string_view index_type() const;
   [[nodiscard]] bool varies_by_lane(int instruction) const { return by_lane_(instruction); }

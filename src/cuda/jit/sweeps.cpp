@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "cuda/jit/generators.h"
 #include "cuda/jit/printer.h"
+#include "cuda/jit/remainder.h"
 
 namespace cupola::cuda {
 namespace {
@@ -30,19 +31,30 @@ class Generator {
         stashed_(mapping.stashes ? reduced_loads(program_) : std::vector<int>()),
         keeps_(stashed_.empty() && std::ranges::max(stages_) > 0 && steps_.range().max > 0 &&
                steps_.range().max <= kMostKept / mapping.width),
-        known_(program_.code.size()) {}
+        known_(program_.code.size()) {
+    if (program.column_shape.empty() && !is_multiple(extent(program.row), mapping.width))
+      remainder_.emplace(program, mapping.width, out_);
+  }
 
   Kernel run() && {
+    Shape sizes = printer_.symbols();
+    std::string_view index_type = printer_.index_type();
+    Expr blocks = ceil_div(extent(program_.row), mapping_.slots()) * mapping_.cluster;
+    if (remainder_) {
+      std::ranges::copy(remainder_->printer().symbols(), std::back_inserter(sizes));
+      index_type = std::max(index_type, remainder_->printer().index_type());
+      blocks = blocks + 1;
+    }
+
     if (!stashed_.empty()) out_.line("#include \"stash.cuh\"");
     if (program_.stores[0].scatter) out_.line("#include \"scatter.cuh\"");
     out_.line("#include \"overlap.cuh\"\n#include \"reduce.cuh\"\n#include \"scalar.cuh\"\n");
-    out_.line("using Index = {};", printer_.index_type());
+    out_.line("using Index = {};", index_type);
     out_.line("using Threads = Teams<{}, {}, {}, {}>;\n", mapping_.threads, mapping_.team,
               mapping_.along_columns && !mapping_.interleaves ? 1 : mapping_.slots(),
               mapping_.cluster);
-    const Expr blocks = ceil_div(extent(program_.row), mapping_.slots()) * mapping_.cluster;
     return frame(
-        {.sizes = printer_.symbols(),
+        {.sizes = sizes,
          .grid = {blocks, 1, 1},
          .threads = mapping_.threads,
          .shared_bytes = stash_bytes(),
@@ -65,8 +77,8 @@ class Generator {
   }
 
   void body() {
-    for (size_t i = 0; i < printer_.symbols().size(); ++i)
-      out_.line("const Index size{0} = given{0};", i);
+    if (remainder_) remainder_->print(printer_.symbols().size());
+    printer_.name_sizes();
     out_.line("const Index rows = {};", printer_.inline_index(extent(program_.row)));
     out_.line("const Index slot = Index(blockIdx.x / {}) * {} + Threads::slot();", mapping_.cluster,
               mapping_.slots());
@@ -277,6 +289,7 @@ class Generator {
   const std::vector<int> stashed_;
   const bool keeps_;
   std::vector<bool> known_;  ///< What is in a variable of the kernel's outermost scope.
+  std::optional<Remainder> remainder_;
   int totals_ = 0;
 };
 

@@ -36,12 +36,6 @@ class Pass {
         down_(mapping.down / (is_down ? width : 1)),
         across_(mapping.across / (is_down ? 1 : width)) {}
 
-  /// Names the sizes, of which `first` is the kernel's number for the first.
-  void name_sizes(size_t first) const {
-    for (size_t i = 0; i < printer.symbols().size(); ++i)
-      out_.line("const Index size{} = given{};", i, first + i);
-  }
-
   /// Threads beyond the matrix repeat its edge, as a branch would keep their loads apart.
   void for_places(const std::function<void()>& body) const {
     const std::string rows = printer.inline_index(extent(program.row));
@@ -154,7 +148,7 @@ Kernel generate_transposition(const Program& program, const Mapping& mapping) {
       out.line("__shared__ {} tile{}[{}][{}];", compute_type(program.code[i].dtype), i,
                mapping.across, mapping.down + 1);
     }
-    down.name_sizes(0);
+    down.printer.name_sizes();
     out.line("const u32 tiles_down = {}, tiles_across = {};", down.printer.inline_index(tiles_down),
              down.printer.inline_index(tiles_across));
     out.line("const Index left = blockIdx.x % tiles_across;");
@@ -164,7 +158,7 @@ Kernel generate_transposition(const Program& program, const Mapping& mapping) {
     out.line("let_next_kernel_start();");
     out.block("", [&] { fill_tiles(down, turned, out); });
     out.block("", [&] {
-      across.name_sizes(down.printer.symbols().size());
+      across.printer.name_sizes(down.printer.symbols().size());
       use_tiles(across, turned, out);
     });
   });
