@@ -23,6 +23,7 @@ struct Model {
   bool is_live = false;
   /// The weights that nothing else holds, which the engine may therefore keep as they are.
   std::set<std::string> owned = {};
+  Binaries code = {};  ///< What its launches name.
 };
 
 struct CompileOptions {

@@ -247,8 +247,8 @@ Value source_of(const Graph& graph, Value value) {
   });
 }
 
-Value base_of(const Graph& graph, const Node& scatter) {
-  return look_through_reshapes(graph, scatter.operands[0]);
+Value base_of(const Graph& graph, const Node& update) {
+  return look_through_reshapes(graph, update.operands[0]);
 }
 
 std::vector<Values> group(const Graph& graph, const Values& stored) {

@@ -11,8 +11,8 @@ bool is_repeated(const Graph& graph, const Node& node);
 /// The first node under `value` that is a leaf, or is not repeated.
 Value source_of(const Graph& graph, Value value);
 
-/// The value whose memory a scatter could update in place.
-Value base_of(const Graph& graph, const Node& scatter);
+/// The value whose memory a scatter, or what a launch has written, could take over.
+Value base_of(const Graph& graph, const Node& update);
 
 /// A concat reads every operand for each element, so one with this many is a kernel of its own,
 /// and one with more is made of such.

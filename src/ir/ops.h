@@ -104,6 +104,8 @@ enum class Typing : uint8_t {
   X(convolution,  anchor,     2, custom,    "dilations groups padding strides tf32") \
   X(attention,    anchor,    -1, custom,    "causal fill? future? replaces? safe? scale tf32") \
   X(pool,         anchor,     1, custom,    "combine dilations padding strides window") \
+  X(launch,       anchor,    -1, custom,    "blank grid kernel values writes") \
+  X(written,      anchor,     1, custom,    "index") \
   X(scan,         anchor,     1, custom,    "axis combine") \
   X(sort,         anchor,     1, custom,    "descending") \
   X(scatter,      anchor,    -1, custom,    "combine ordered") \

@@ -18,6 +18,8 @@ struct PlanOptions {
   std::set<std::string> live = {};
   /// Of all the graph's weights. make_plan() fills it in.
   int64_t weight_bytes = 0;
+  /// The code that the graph's launches name, which another compiler has made.
+  Binaries supplied = {};
 };
 
 struct Planned {
