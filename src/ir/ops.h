@@ -107,7 +107,9 @@ enum class Typing : uint8_t {
   X(launch,       anchor,    -1, custom,    "blank grid kernel values writes") \
   X(written,      anchor,     1, custom,    "index") \
   X(scan,         anchor,     1, custom,    "axis combine") \
-  X(sort,         anchor,     1, custom,    "descending") \
+  X(sort,         anchor,     1, custom,    "descending ranks?") \
+  X(search,       anchor,     2, custom,    "right") \
+  X(bag,          anchor,    -1, custom,    "mode skipped") \
   X(scatter,      anchor,    -1, custom,    "combine ordered") \
   X(nms,          anchor,     3, custom,    "threshold") \
   X(roi_align,    anchor,     3, custom,    "samples")
