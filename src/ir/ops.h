@@ -106,6 +106,8 @@ enum class Typing : uint8_t {
   X(pool,         anchor,     1, custom,    "combine dilations padding strides window") \
   X(launch,       anchor,    -1, custom,    "blank grid kernel values writes") \
   X(written,      anchor,     1, custom,    "index") \
+  X(recurrence,   anchor,     4, custom,    "cell tf32") \
+  X(fourier,      anchor,     1, custom,    "axes transform") \
   X(scan,         anchor,     1, custom,    "axis combine") \
   X(sort,         anchor,     1, custom,    "descending ranks?") \
   X(search,       anchor,     2, custom,    "right") \
