@@ -46,9 +46,7 @@ class Results:
         self._entry(workload).update(description)
 
     def add(self, workload: str, contender: str, record: Record) -> None:
-        self._entry(workload)["contenders"][contender] = {
-            key: _tidy(value) for key, value in record.items()
-        }
+        self._entry(workload)["contenders"][contender] = tidy(record)
         self._write()
 
     def measured(self, workload: str) -> dict[str, Record]:
@@ -75,8 +73,12 @@ class Results:
         draft.replace(self.path)
 
 
-def _tidy(value: object) -> object:
+def tidy(value: object) -> object:
     """Five significant digits keep diffs readable; JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: tidy(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [tidy(each) for each in value]
     if not isinstance(value, float):
         return value
     return float(f"{value:.5g}") if math.isfinite(value) else None

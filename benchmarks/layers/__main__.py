@@ -1,0 +1,3 @@
+from benchmarks.layers.run import main
+
+raise SystemExit(main())
