@@ -104,6 +104,7 @@ enum class Typing : uint8_t {
   X(convolution,  anchor,     2, custom,    "dilations groups padding strides tf32") \
   X(attention,    anchor,    -1, custom,    "causal fill? future? replaces? safe? scale tf32") \
   X(pool,         anchor,     1, custom,    "combine dilations padding strides window") \
+  X(resample,     anchor,    -1, custom,    "") \
   X(launch,       anchor,    -1, custom,    "blank grid kernel values writes") \
   X(written,      anchor,     1, custom,    "index") \
   X(recurrence,   anchor,     4, custom,    "cell tf32") \
