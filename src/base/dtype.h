@@ -18,9 +18,13 @@ int64_t size_of(DType dtype);
 
 inline bool is_float(DType dtype) { return dtype >= DType::f16; }
 inline bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+/// Whether quantised values may have this type.
+inline bool is_narrow(DType dtype) { return dtype == DType::u8 || dtype == DType::i8; }
 
 /// The type that arithmetic on `dtype` is done in.
 inline DType compute_type(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
+/// The type of a matmul or a convolution whose operands have `dtype`.
+inline DType product_type(DType dtype) { return is_narrow(dtype) ? DType::i32 : dtype; }
 
 void to_json(Json& json, DType dtype);
 void from_json(const Json& json, DType& dtype);

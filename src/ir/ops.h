@@ -34,6 +34,8 @@ enum class Typing : uint8_t {
   X(size,         leaf,       0, custom,    "of") \
   X(copy,         scalar,     1, any,       "") \
   X(cast,         scalar,     1, custom,    "") \
+  X(quantize,     scalar,     1, custom,    "") \
+  X(unpack,       scalar,     1, custom,    "") \
   X(neg,          scalar,     1, any,       "") \
   X(abs,          scalar,     1, any,       "") \
   X(sqrt,         scalar,     1, floating,  "") \
