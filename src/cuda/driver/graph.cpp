@@ -101,14 +101,15 @@ class GraphRecording final : public Recording {
     Movable& added = movables_.emplace_back(Movable{kernel, launch, nullptr});
     added.parameters = kernel.node(added.launch.operands, added.arguments);
     CUPOLA_CU(cuGraphAddKernelNode, &added.node, graph_, nullptr, 0, &added.parameters);
-    if (const std::optional<CUlaunchAttribute> cluster = kernel.cluster()) {
-      CUPOLA_CU(cuGraphKernelNodeSetAttribute, added.node, cluster->id, &cluster->value);
+    if (const std::optional<CUlaunchAttribute> grouping = kernel.grouping()) {
+      CUPOLA_CU(cuGraphKernelNodeSetAttribute, added.node, grouping->id, &grouping->value);
     }
     for (CUgraphNode last : last_) {
       CUgraphNodeType type{};
       CUPOLA_CU(cuGraphNodeGetType, last, &type);
       CUgraphEdgeData edge{};
-      if (may_overlap_ && last_.size() == 1 && type == CU_GRAPH_NODE_TYPE_KERNEL) {
+      if (may_overlap_ && !kernel.is_cooperative() && last_.size() == 1 &&
+          type == CU_GRAPH_NODE_TYPE_KERNEL) {
         edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
         edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
       }

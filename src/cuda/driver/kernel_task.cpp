@@ -58,6 +58,7 @@ KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const
       threads_(step.parameters.at("threads")),
       shared_bytes_(step.parameters.at("shared_bytes")),
       cluster_(step.parameters.at("cluster")),
+      is_cooperative_(step.parameters.value("cooperative", false)),
       module_(load(gpu, cubin, shared_bytes_, step.parameters.value("prefers_cache", false))) {
   const int places = cluster_ > 1 ? clusters_at_once(gpu) : gpu.target().multiprocessors;
   require<DeviceError>(places > 0,
@@ -69,6 +70,10 @@ KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const
     require<EngineFileError>(grid.unit > 0, "a persistent kernel has no workers");
     grid_.at(0) = grid.workers(places).evaluate(sizes) * cluster_;
   }
+  require<DeviceError>(!is_cooperative_ || grid_.at(0) <= places,
+                       "this engine needs {} multiprocessors at once, and {} has {}. Compile the "
+                       "model on this GPU.",
+                       grid_.at(0), gpu.name(), places);
   require<DeviceError>(grid_.at(0) <= INT_MAX && std::max(grid_.at(1), grid_.at(2)) <= USHRT_MAX,
                        "these sizes need a grid of {} blocks, which is more than CUDA allows",
                        grid_);
@@ -81,7 +86,7 @@ KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const
 
 /// With at most a block on each multiprocessor. Clusters cannot span the GPU's groups of those.
 int KernelTask::clusters_at_once(const Gpu& gpu) const {
-  CUlaunchAttribute attribute = cluster().value();
+  CUlaunchAttribute attribute = grouping().value();
   const CUlaunchConfig config{cluster_,      1,       1,          threads_, 1, 1,
                               shared_bytes_, nullptr, &attribute, 1};
   const ContextScope scope(module_->context);
@@ -122,9 +127,14 @@ CUDA_KERNEL_NODE_PARAMS KernelTask::node(std::span<void* const> operands,
           .kernelParams = table.data()};
 }
 
-std::optional<CUlaunchAttribute> KernelTask::cluster() const {
-  if (cluster_ == 1) return std::nullopt;
+std::optional<CUlaunchAttribute> KernelTask::grouping() const {
   CUlaunchAttribute attribute{};
+  if (is_cooperative_) {
+    attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attribute.value.cooperative = 1;
+    return attribute;
+  }
+  if (cluster_ == 1) return std::nullopt;
   attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
   attribute.value.clusterDim = {cluster_, 1, 1};
   return attribute;
@@ -132,7 +142,7 @@ std::optional<CUlaunchAttribute> KernelTask::cluster() const {
 
 void KernelTask::launch(std::span<void* const> operands, Stream stream) const {
   if (is_empty()) return;
-  std::optional<CUlaunchAttribute> attribute = cluster();
+  std::optional<CUlaunchAttribute> attribute = grouping();
   const ContextScope scope(module_->context);
   Arguments arguments;
   const CUDA_KERNEL_NODE_PARAMS p = node(operands, arguments);

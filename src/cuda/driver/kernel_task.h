@@ -20,7 +20,9 @@ class KernelTask final : public Task {
   void launch(std::span<void* const> operands, Stream stream) const override;
 
   [[nodiscard]] bool is_empty() const;
-  [[nodiscard]] std::optional<CUlaunchAttribute> cluster() const;
+  [[nodiscard]] bool is_cooperative() const { return is_cooperative_; }
+  /// Which of its blocks must run at the same time: those of a cluster, or all.
+  [[nodiscard]] std::optional<CUlaunchAttribute> grouping() const;
   /// The launch as a graph's node. It points at `operands`, through `arguments`.
   [[nodiscard]] CUDA_KERNEL_NODE_PARAMS node(std::span<void* const> operands,
                                              Arguments& arguments) const;
@@ -37,6 +39,7 @@ class KernelTask final : public Task {
   Ints sizes_, grid_;
   std::vector<MapEncoder> maps_;
   unsigned threads_, shared_bytes_, cluster_;
+  bool is_cooperative_;
   std::shared_ptr<const Module> module_;
 };
 

@@ -145,6 +145,7 @@ void Instantiation::launch(Expr blocks, const Footprint& footprint,
   kernel_.threads = footprint.threads;
   kernel_.shared_bytes = footprint.shared_bytes;
   kernel_.cluster = footprint.cluster;
+  kernel_.is_cooperative = footprint.is_cooperative;
   emitter_.add(to_step(std::move(kernel_), emitter_.sources()));
 }
 

@@ -31,7 +31,8 @@ struct Constant {
 struct Footprint {
   int threads, shared_bytes;
   int cluster = 1;
-  int resident = 1;  ///< How many blocks the compiler should leave registers for.
+  int resident = 1;             ///< How many blocks the compiler should leave registers for.
+  bool is_cooperative = false;  ///< See Kernel.
 
   /// What that leaves a thread.
   [[nodiscard]] int registers() const;

@@ -21,6 +21,7 @@ Step to_step(Kernel kernel, Sources& sources) {
             .operands = std::move(kernel.operands),
             .code = add_source(std::move(kernel.source), sources)};
   if (kernel.persistent) step.parameters["persistent"] = *kernel.persistent;
+  if (kernel.is_cooperative) step.parameters["cooperative"] = true;
   return step;
 }
 
