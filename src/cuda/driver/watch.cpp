@@ -45,8 +45,8 @@ CUgraphNode add_kernel(CUgraph graph, std::span<const CUgraphNode> after, const 
   const CUDA_KERNEL_NODE_PARAMS parameters = kernel.node(operands, arguments);
   CUgraphNode node = nullptr;
   CUPOLA_CU(cuGraphAddKernelNode, &node, graph, after.data(), after.size(), &parameters);
-  if (const std::optional<CUlaunchAttribute> cluster = kernel.cluster()) {
-    CUPOLA_CU(cuGraphKernelNodeSetAttribute, node, cluster->id, &cluster->value);
+  if (const std::optional<CUlaunchAttribute> grouping = kernel.grouping()) {
+    CUPOLA_CU(cuGraphKernelNodeSetAttribute, node, grouping->id, &grouping->value);
   }
   return node;
 }
