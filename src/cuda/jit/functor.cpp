@@ -111,14 +111,17 @@ std::string Instantiation::size(Expr size) {
   return fmt::format("Index(given{})", position);
 }
 
+std::string Instantiation::given(Expr value) {
+  kernel_.sizes.push_back(value);
+  return fmt::format("given{}", kernel_.sizes.size() - 1);
+}
+
 std::string Instantiation::trigger(const Json& config) {
-  kernel_.sizes.emplace_back(config.value("trigger", 0));
-  return fmt::format("Trigger{{int(given{})}}", kernel_.sizes.size() - 1);
+  return fmt::format("Trigger{{int({})}}", given(config.value("trigger", 0)));
 }
 
 std::string Instantiation::direction(const Json& config) {
-  kernel_.sizes.emplace_back(config.value("backwards", false) ? 1 : 0);
-  return fmt::format("given{} != 0", kernel_.sizes.size() - 1);
+  return fmt::format("{} != 0", given(config.value("backwards", false) ? 1 : 0));
 }
 
 Expr Instantiation::persist(const PersistentGrid& grid, const Target& target, int cluster) {

@@ -70,7 +70,9 @@ class Instantiation {
   std::string tensor_map(Operand operand, TensorMap map);
   /// Of the type Index: a constant, or an argument.
   std::string size(Expr size);
-  /// An argument whatever its value, so that all triggers share one binary.
+  /// An i64 that is an argument whatever its value, so that all values share one binary.
+  std::string given(Expr value);
+  /// The config's trigger, which is given so.
   std::string trigger(const Json& config);
   /// Likewise, whether to go through the tiles from the last. The planner sets "backwards" in turn.
   std::string direction(const Json& config);
