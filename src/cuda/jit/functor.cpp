@@ -43,8 +43,11 @@ void Instantiation::config(const Atom& atom, const std::vector<Constant>& consta
 
 void Instantiation::config(DType element, const std::vector<Constant>& constants,
                            const SharedLayout& shared) {
-  out_.block(
-      "struct Config", [&] { print_constants(element, constants), shared.print(out_); }, ";\n");
+  const auto members = [&] {
+    print_constants(element, constants);
+    if (shared.bytes() > 0) shared.print(out_);
+  };
+  out_.block("struct Config", members, ";\n");
 }
 
 std::string Instantiation::functor(std::string_view name, const Program& program,
@@ -148,6 +151,7 @@ void Instantiation::launch(Expr blocks, const Footprint& footprint,
   kernel_.threads = footprint.threads;
   kernel_.shared_bytes = footprint.shared_bytes;
   kernel_.cluster = footprint.cluster;
+  kernel_.prefers_cache = footprint.prefers_cache;
   kernel_.is_cooperative = footprint.is_cooperative;
   emitter_.add(to_step(std::move(kernel_), emitter_.sources()));
 }

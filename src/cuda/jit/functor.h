@@ -32,6 +32,7 @@ struct Footprint {
   int threads, shared_bytes;
   int cluster = 1;
   int resident = 1;             ///< How many blocks the compiler should leave registers for.
+  bool prefers_cache = false;  ///< See Kernel.
   bool is_cooperative = false;  ///< See Kernel.
 
   /// What that leaves a thread.

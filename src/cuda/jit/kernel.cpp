@@ -22,6 +22,7 @@ Step to_step(Kernel kernel, Sources& sources) {
             .code = add_source(std::move(kernel.source), sources)};
   if (kernel.persistent) step.parameters["persistent"] = *kernel.persistent;
   if (kernel.is_cooperative) step.parameters["cooperative"] = true;
+  if (kernel.prefers_cache) step.parameters["prefers_cache"] = true;
   return step;
 }
 

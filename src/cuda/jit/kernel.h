@@ -26,6 +26,8 @@ struct Kernel {
   std::vector<TensorMap> maps = {};
   /// If it is set, the GPU that loads the kernel works out the grid's first size again.
   std::optional<PersistentGrid> persistent = {};
+  /// Whether it gives up overlapping its neighbours for a larger L1 cache.
+  bool prefers_cache = false;
   /// Its blocks wait for each other, so the GPU starts them only when it has room for them all.
   /// It must be persistent, and have no clusters.
   bool is_cooperative = false;
