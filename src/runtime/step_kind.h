@@ -22,6 +22,8 @@ class Parameters {
   Parameters(const Step& step, const Bindings& sizes) : step_(step), sizes_(sizes) {}
 
   const Json& operator[](const char* name) const { return step_.parameters.at(name); }
+  /// One that earlier files lack, and is then false.
+  [[nodiscard]] bool flag(const char* name) const { return step_.parameters.value(name, false); }
   [[nodiscard]] size_t operands() const { return step_.operands.size(); }
 
   [[nodiscard]] int64_t integer(const Json& json) const;
