@@ -8,7 +8,8 @@
 namespace cupola::cuda {
 
 struct Features {
-  bool cp_async = false;  ///< And the mma.sync shapes that are two chunks deep.
+  /// And the mma.sync shapes that are two chunks deep. Without it, copies pass through registers.
+  bool cp_async = false;
   bool bf16 = false;
   bool pdl = false;    ///< Programmatic dependent launch.
   bool wgmma = false;  ///< And TMA, which only the wgmma kernels use.

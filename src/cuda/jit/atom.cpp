@@ -11,7 +11,7 @@ namespace {
 using enum DType;
 
 constexpr auto kAtoms = std::to_array<Atom>({
-    {f16, f16, f32, 16, "f16.f16", &Rates::f16, false, true},
+    {f16, f16, f32, 16, "f16.f16", &Rates::f16, false, true, 16},
     {bf16, bf16, f32, 16, "bf16.bf16", &Rates::f16, false, true},
     {f32, f32, f32, 8, "tf32.tf32", &Rates::tf32, true, false},
 });
@@ -23,10 +23,10 @@ std::string numbered(int first, int count) {
   return fmt::format("{{{}}}", fmt::join(names, ", "));
 }
 
-/// The constraints for a lane's first `count` sums of the accumulators at `c`.
-std::string sums_of(const Atom& atom, int count, char access) {
+/// The constraints for `count` of a lane's sums of the accumulators at `c`.
+std::string sums_of(const Atom& atom, int count, char access, int first = 0) {
   std::vector<std::string> sums;
-  for (int i = 0; i < count; ++i) {
+  for (int i = first; i < first + count; ++i) {
     sums.push_back(fmt::format("\"{}{}\"(c[{}].at[{}][{}])", access,
                                is_float(atom.sums) ? 'f' : 'r', i / 4, i / 2 % 2, i % 2));
   }
@@ -36,6 +36,24 @@ std::string sums_of(const Atom& atom, int count, char access) {
 std::string_view sums_type(const Atom& atom) { return is_float(atom.sums) ? "f32" : "s32"; }
 
 constexpr std::string_view kFragmentA = R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))";
+
+/// The instructions of an atom's mma(), which each take `rows` of its rows and `chunks` of its
+/// depth.
+void print_mmas(Writer& out, const Atom& atom, int rows, int chunks) {
+  const int eights = rows / 8, sums = 2 * eights, lefts = eights * chunks;
+  for (int chunk = 0; chunk < 2; chunk += chunks) {
+    for (int eight = 0; eight < 2; eight += eights) {
+      std::vector<std::string> words;
+      for (int i = 0; i < lefts; ++i)
+        words.push_back(fmt::format(R"("r"(a.at[{}]))", 2 * chunk + eight + i));
+      for (int i = 0; i < chunks; ++i) words.push_back(fmt::format(R"("r"(b.at[{}]))", chunk + i));
+      out.line(R"(asm("mma.sync.aligned.m{0}n8k{1}.row.col.{2}.{3}.{2} {4}, {5}, {6}, {4};")", rows,
+               atom.depth / 2 * chunks, sums_type(atom), atom.operands, numbered(0, sums),
+               numbered(sums, lefts), numbered(sums + lefts, chunks));
+      out.line("    : {} : {});", sums_of(atom, sums, '+', 2 * eight), fmt::join(words, ", "));
+    }
+  }
+}
 
 }  // namespace
 
@@ -49,12 +67,19 @@ const Atom* atom_for(const Node& anchor) {
   return atom && atom->rounds && anchor.integer("tf32") == 0 ? nullptr : atom;
 }
 
+bool has_atom(const Target& target, DType operands) {
+  const Atom* atom = atom_for(operands);
+  return atom && (atom->piece_rows > 0 || hardware_of(target).has.cp_async);
+}
+
 void print_atom(Writer& out, const Atom& atom) {
   const auto mma = [&] {
-    out.line(R"(asm("mma.sync.aligned.m16n8k{0}.row.col.{1}.{2}.{1} {3}, {4}, {5}, {3};")",
-             atom.depth, sums_type(atom), atom.operands, numbered(0, 4), numbered(4, 4),
-             numbered(8, 2));
-    out.line(R"(    : {} : {}, "r"(b.at[0]), "r"(b.at[1]));)", sums_of(atom, 4, '+'), kFragmentA);
+    if (atom.piece_rows == 0) return print_mmas(out, atom, 16, 2);
+    out.line("#if CUPOLA_CAPABILITY >= 80");
+    print_mmas(out, atom, 16, 2);
+    out.line("#else");
+    print_mmas(out, atom, atom.piece_rows, 1);
+    out.line("#endif");
   };
   const auto members = [&] {
     out.line("using Left = {};", atom.left);

@@ -20,12 +20,16 @@ struct Atom {
   bool rounds = false;
   /// Whether ldmatrix, stmatrix and wgmma can transpose them, which needs 16 bits.
   bool transposes = false;
+  /// sm_75 does it in pieces that are one chunk deep, and have this many rows. 0 if it cannot.
+  int piece_rows = 0;
 };
 
 /// The atom for operands of a type, or null.
 const Atom* atom_for(DType operands);
 /// The same for a matmul, a convolution or an attention. Float32 has one only if it allows TF32.
 const Atom* atom_for(const Node& anchor);
+/// Whether a target's tensor cores take operands of a type.
+bool has_atom(const Target& target, DType operands);
 
 /// A member of a Config that is a wgmma: name(Accumulator*, left, u64 right).
 struct Wgmma {

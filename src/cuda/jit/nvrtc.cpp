@@ -45,6 +45,8 @@ std::string compile_kernel(const std::string& source, const Target& target) {
       source, {}, {architecture, "-std=c++20", "-default-device", "--minimal"}, gives_ptx};
   // The cache that NVRTC has from 12.9 would start the driver, and only repeat ours.
   if (nvrtc.version >= std::array{12, 9}) compilation.options.emplace_back("--no-cache");
+  if (const int limit = hardware_of(target).capability; !target.limits.empty() && limit < known)
+    compilation.options.push_back(fmt::format("-DCUPOLA_CAPABILITY={}", limit));
   // NVRTC sees only the headers that are in the key, so the key cannot miss one.
   add_included(source, compilation.headers);
 

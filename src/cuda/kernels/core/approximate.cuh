@@ -27,7 +27,7 @@ CUPOLA_DEVICE f32 approximate_gelu(f32 x) {
   f32 exponent = kFit[0];
 #pragma unroll
   for (int i = 1; i < 8; ++i) exponent = exponent * t + kFit[i];
-#if __CUDA_ARCH__ >= 800
+#if CUPOLA_CAPABILITY >= 80
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
 #else
   x = x < 0 ? 0 : x;

@@ -1,6 +1,8 @@
 #pragma once
 
-// Shared memory, and asynchronous copies into it. The copies need sm_80 or later.
+// Shared memory, and copies into it that overlap other work. A copy is started, and then landed,
+// waited for and followed by a barrier. From sm_80 on it is a cp.async, for which landing is
+// nothing. On sm_75 starting loads it into registers, landing stores those, and waiting is nothing.
 
 #include "core/types.cuh"
 
@@ -41,6 +43,8 @@ CUPOLA_DEVICE auto& late(Layout& shared) {
   }
 }
 
+#if CUPOLA_CAPABILITY >= 80
+
 /// Starts copying one aligned chunk. Unless `is_inside`, it writes zeros and reads nothing, so
 /// `from` may then point anywhere.
 CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside = true) {
@@ -63,6 +67,85 @@ CUPOLA_DEVICE void copy_async_once(SharedAddress to, u32 swizzle, const void* fr
       : "memory");
 }
 
+/// Makes a group of the copies that this thread has started since the last. It may be empty.
+CUPOLA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but the latest kPending of this thread's groups. Other threads see the data only
+/// after a barrier.
+template <int kPending = 0>
+CUPOLA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Up to kChunks of a thread's copies, which have constant numbers and are landed together. Their
+/// places in shared memory must be free when they start, unless kCopiesAreHeld.
+template <int kChunks>
+struct Copies {
+  CUPOLA_DEVICE void start(int, SharedAddress to, const void* from, bool is_inside = true) {
+    copy_async(to, from, is_inside);
+  }
+  CUPOLA_DEVICE void start_once(int, SharedAddress to, u32 swizzle, const void* from,
+                                bool is_inside) {
+    copy_async_once(to, swizzle, from, is_inside);
+  }
+  CUPOLA_DEVICE void land() const {}
+};
+
+#else
+
+CUPOLA_DEVICE void commit_copies() {}
+template <int kPending = 0>
+CUPOLA_DEVICE void wait_for_copies() {}
+
+template <int kChunks>
+class Copies {
+ public:
+  CUPOLA_DEVICE void start(int number, SharedAddress to, const void* from, bool is_inside = true) {
+    Held& held = held_[number] = {{}, to, true};
+    auto& [x, y, z, w] = held.words;
+    asm volatile(
+        "{.reg .pred inside; setp.ne.b32 inside, %5, 0;"
+        " @inside ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+        : "+r"(x), "+r"(y), "+r"(z), "+r"(w)
+        : "l"(from), "r"(u32{is_inside})
+        : "memory");
+  }
+  CUPOLA_DEVICE void start_once(int number, SharedAddress to, u32 swizzle, const void* from,
+                                bool is_inside) {
+    start(number, to ^ swizzle, from, is_inside);
+  }
+  CUPOLA_DEVICE void land() const {
+#pragma unroll
+    for (const auto& [words, to, is_started] : held_) {
+      if (!is_started) continue;
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
+    }
+  }
+
+ private:
+  struct Held {
+    u32 words[4];
+    SharedAddress to;
+    bool is_started;
+  };
+
+  Held held_[kChunks] = {};
+};
+
+/// A lone copy lands at once, so nothing overlaps it.
+CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside = true) {
+  Copies<1> copy;
+  copy.start(0, to, from, is_inside);
+  copy.land();
+}
+
+#endif
+
+/// Whether copies stay in registers until they are landed.
+constexpr bool kCopiesAreHeld = CUPOLA_CAPABILITY < 80;
+
 /// Where a chunk of a factor is in memory. If it is not inside, it is zeros.
 struct Located {
   const void* address;
@@ -82,14 +165,4 @@ CUPOLA_DEVICE void prepare_copy(SharedAddress to, const void* from) {
   asm volatile("{.reg .pred odd; setp.eq.u64 odd, %1, 1; @odd st.global.u32 [%1], %0;}" ::"r"(to),
                "l"(from)
                : "memory");
-}
-
-/// Makes a group of the copies that this thread has started since the last. It may be empty.
-CUPOLA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Waits for all but the latest kPending of this thread's groups. Other threads see the data only
-/// after a barrier.
-template <int kPending = 0>
-CUPOLA_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }

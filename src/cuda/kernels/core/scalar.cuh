@@ -151,7 +151,7 @@ CUPOLA_BINARY(bool, le, a <= b)
 #undef CUPOLA_UNARY
 #undef CUPOLA_BINARY
 
-#if __CUDA_ARCH__ >= 800
+#if CUPOLA_CAPABILITY >= 80
 template <>
 CUPOLA_DEVICE f32 min(f32 a, f32 b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -4,6 +4,11 @@
 
 #define CUPOLA_DEVICE __device__ __forceinline__
 
+// The architecture whose instructions a kernel keeps to. CUPOLA_LIMITS makes it an older one.
+#ifndef CUPOLA_CAPABILITY
+#define CUPOLA_CAPABILITY (__CUDA_ARCH__ / 10)
+#endif
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -68,7 +73,7 @@ CUPOLA_DEVICE T narrow(Wide<T> x) {
     return rounded;
   } else if constexpr (is_same<T, bf16>) {
     bf16 rounded;
-#if __CUDA_ARCH__ >= 800
+#if CUPOLA_CAPABILITY >= 80
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
 #else
     const u32 word = __float_as_uint(x);
@@ -83,7 +88,7 @@ CUPOLA_DEVICE T narrow(Wide<T> x) {
 /// Two values rounded to the 16-bit float T, as one register.
 template <class T>
 CUPOLA_DEVICE u32 narrow_pair(f32 low, f32 high) {
-#if __CUDA_ARCH__ >= 800
+#if CUPOLA_CAPABILITY >= 80
   u32 pair;
   if constexpr (is_same<T, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -92,7 +97,9 @@ CUPOLA_DEVICE u32 narrow_pair(f32 low, f32 high) {
   }
   return pair;
 #else
-  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+  u32 pair;  // Of this move and the conversions of float16, the assembler makes one instruction.
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(narrow<T>(low).bits), "h"(narrow<T>(high).bits));
+  return pair;
 #endif
 }
 

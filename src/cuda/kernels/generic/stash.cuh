@@ -13,7 +13,7 @@ struct Stash {
 
   /// Starts copying an aligned run.
   CUPOLA_DEVICE void fetch(u32 column, const T* from, bool inside) const {
-#if __CUDA_ARCH__ >= 800
+#if CUPOLA_CAPABILITY >= 80
     if constexpr (sizeof(Run<T, N>) == kChunkBytes) {
       return copy_async(shared_address(at(column)), from, inside);
     }
@@ -51,7 +51,7 @@ struct Stashes {
 
   /// For all that this thread has fetched.
   static CUPOLA_DEVICE void wait() {
-#if __CUDA_ARCH__ >= 800
+#if CUPOLA_CAPABILITY >= 80
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   }

@@ -79,14 +79,26 @@ struct PackedPair {
   }
 };
 
+template <int kThreads, class Array>
+using ArrayCopies = Copies<(sizeof(Array) / kChunkBytes + kThreads - 1) / kThreads>;
+
 /// Starts copying an array, as a block of kThreads.
 template <int kThreads, class Array>
-CUPOLA_DEVICE void copy_array(Array& to, const void* from) {
+[[nodiscard]] CUPOLA_DEVICE ArrayCopies<kThreads, Array> start_copying(Array& to,
+                                                                       const void* from) {
   constexpr int kChunks = sizeof(Array) / kChunkBytes;
+  ArrayCopies<kThreads, Array> copies;
   CUPOLA_UNROLL for (int i = 0; i < kChunks; i += kThreads) {
     const u32 byte = (i + threadIdx.x) * kChunkBytes;
     if (i + kThreads <= kChunks || byte < sizeof(Array)) {
-      copy_async(shared_address(&to) + byte, static_cast<const u8*>(from) + byte);
+      copies.start(i / kThreads, shared_address(&to) + byte, static_cast<const u8*>(from) + byte);
     }
   }
+  return copies;
+}
+
+/// The same, and lands it.
+template <int kThreads, class Array>
+CUPOLA_DEVICE void copy_array(Array& to, const void* from) {
+  start_copying<kThreads>(to, from).land();
 }

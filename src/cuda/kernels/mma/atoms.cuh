@@ -1,6 +1,6 @@
 #pragma once
 
-// A warp's tensor-core product, for sm_80 and later: C[16, 8] += A[16, K] B[8, K]^T.
+// A warp's tensor-core product: C[16, 8] += A[16, K] B[8, K]^T.
 // K is two chunks long, so counted in 32-bit words every type has the same layout. Each register of
 // an operand is a matrix of 8 rows by one chunk, of which a lane holds word lane % 4 of row lane
 // / 4.
@@ -11,7 +11,7 @@
 //   kDepth                     K, in elements
 //   kRounds                    whether operands must be rounded to TF32 first
 //   kTransposes                whether ldmatrix and its kin can transpose them
-//   mma(c, a, b)               the instruction
+//   mma(c, a, b)               the instruction, or on sm_75 its pieces
 //
 // All 32 lanes must call these functions together.
 
