@@ -106,7 +106,7 @@ std::string Instantiation::tensor_map(Operand operand, TensorMap map) {
 }
 
 std::string Instantiation::size(Expr size) {
-  needs_i64_ |= size.range().max > 1 << 30;
+  admit(size);
   if (size.is_constant()) return format_as(size);
   Shape& sizes = kernel_.sizes;
   const auto position = std::ranges::find(sizes, size) - sizes.begin();

@@ -71,6 +71,8 @@ class Instantiation {
   std::string tensor_map(Operand operand, TensorMap map);
   /// Of the type Index: a constant, or an argument.
   std::string size(Expr size);
+  /// Makes Index wide enough for a size that the kernel works out.
+  void admit(Expr size) { needs_i64_ |= size.range().max > 1 << 30; }
   /// An i64 that is an argument whatever its value, so that all values share one binary.
   std::string given(Expr value);
   /// The config's trigger, which is given so.

@@ -43,7 +43,7 @@ struct Counts {
   double partial_sums = 0;    ///< That it passes through shared memory.
 
   double resident_bytes = 0;  ///< The weights that a persistent block fetches once.
-  double copied_bytes = 0;    ///< What a kernel before this one must lay out for it.
+  double copied_bytes = 0;    ///< What a second kernel lays out for it, or merges after it.
 };
 
 struct Estimate {

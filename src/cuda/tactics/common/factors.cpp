@@ -88,6 +88,14 @@ bool suits_tensor_cores(const Node& node) {
   return atom_for(node) && !is_thin;
 }
 
+bool has_atoms(const Problem& problem) {
+  const Graph& graph = problem.region.graph;
+  return std::ranges::all_of(graph.nodes, [&](const Node& node) {
+    return (node.op != Op::matmul && node.op != Op::convolution) ||
+           has_atom(problem.target, graph[node.operands[0]].type.dtype);
+  });
+}
+
 Factors factors_of(Emitter& emitter, Value anchor, bool repack) {
   const Node& node = emitter.graph()[anchor];
   return node.op == Op::matmul ? matmul_factors(emitter.builder(), node)

@@ -9,6 +9,9 @@ namespace cupola::cuda {
 /// Whether a node is a product that has an atom. Depthwise layers have no sum worth it.
 bool suits_tensor_cores(const Node& node);
 
+/// Whether the target has tensor cores for all of a region's matmuls and convolutions.
+bool has_atoms(const Problem& problem);
+
 /// Both are [batches, rows or columns, depth]. A convolution's groups are its batches.
 struct Factors {
   Value left, right;
