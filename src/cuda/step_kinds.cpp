@@ -10,9 +10,8 @@ namespace cupola::cuda {
 namespace {
 
 /// Appends the result, and what a library's call may have after it.
-Reaches with_epilogue(Reaches reaches, const Ints& result, const Parameters& p) {
+Reaches with_epilogue(Reaches reaches, const Ints& result, DType dtype, const Parameters& p) {
   p.expect(!result.empty());
-  const DType dtype = p["dtype"];
   reaches.push_back(Reach::dense(result, dtype));
   if (p["bias"].get<bool>()) reaches.push_back(Reach::dense({result.back()}, dtype));
   if (p["residual"].get<bool>()) reaches.push_back(Reach::dense(result, dtype));
@@ -24,18 +23,20 @@ Reaches with_epilogue(Reaches reaches, const Ints& result, const Parameters& p) 
 
 Reaches cublaslt(const Parameters& p) {
   const int64_t batch = p.size("batch"), m = p.size("m"), n = p.size("n");
+  const DType dtype = p["dtype"];
   const auto matrix = [&](const Json& layout, int64_t rows) {
     Ints strides{p.integer(layout.at("batch_stride")), p.integer(layout.at("leading")), 1};
     if (layout.at("transposed").get<bool>()) std::swap(strides[1], strides[2]);
-    return Reach::strided({batch, rows, p.size("k")}, strides, p["dtype"]);
+    return Reach::strided({batch, rows, p.size("k")}, strides, dtype);
   };
-  return with_epilogue({matrix(p["a"], m), matrix(p["b"], n)}, {batch, m, n}, p);
+  return with_epilogue({matrix(p["a"], m), matrix(p["b"], n)}, {batch, m, n},
+                       p.flag("widens") ? compute_type(dtype) : dtype, p);
 }
 
 Reaches cudnn(const Parameters& p) {
   return with_epilogue(
       {Reach::dense(p.shape("x"), p["dtype"]), Reach::dense(p.shape("filter"), p["dtype"])},
-      p.shape("result"), p);
+      p.shape("result"), p["dtype"], p);
 }
 
 std::shared_ptr<const Task> kernel_task(Device& device, const Step& step, std::string_view cubin,

@@ -108,14 +108,16 @@ class Product {
   Product(CublasLtCall call, const Bindings& sizes, const Target& target)
       : call_(std::move(call)), errata_(target), k_(call_.k.evaluate(sizes)) {
     const int64_t batch = call_.batch.evaluate(sizes), element = size_of(call_.dtype);
+    const int64_t result_element = size_of(call_.result_dtype());
     const Expr result_stride = call_.m * call_.n;
-    leading_bytes_ = element * max(max(call_.a.leading, call_.b.leading), call_.n).evaluate(sizes);
+    leading_bytes_ = max(max(call_.a.leading, call_.b.leading) * element, call_.n * result_element)
+                         .evaluate(sizes);
     if (errata_.misreads_overlapping_batches() &&
         (overlap(call_.a, call_.m, sizes) || overlap(call_.b, call_.n, sizes))) {
       calls_ = batch;
       call_.batch = 1;
       steps_ = evaluate(Shape{call_.a.batch_stride * element, call_.b.batch_stride * element,
-                              result_stride * element},
+                              result_stride * result_element},
                         sizes);
     }
 
@@ -128,11 +130,12 @@ class Product {
     // The heuristics look at the bias's address, for its alignment only.
     if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{kAlignment});
 
-    a_ = layout(call_.a, call_.m, call_.k, sizes);
-    b_ = layout(call_.b, call_.n, call_.k, sizes);
-    result_ = layout({.leading = call_.n, .batch_stride = result_stride}, call_.m, call_.n, sizes);
+    a_ = layout(call_.a, call_.dtype, call_.m, call_.k, sizes);
+    b_ = layout(call_.b, call_.dtype, call_.n, call_.k, sizes);
+    result_ = layout({.leading = call_.n, .batch_stride = result_stride}, call_.result_dtype(),
+                     call_.m, call_.n, sizes);
     if (batch > 1)
-      result_alignment_ = std::gcd(kAlignment, result_stride.evaluate(sizes) * element);
+      result_alignment_ = std::gcd(kAlignment, result_stride.evaluate(sizes) * result_element);
   }
 
   /// The heuristics' picks that fit the call's workspace, but for those with known faults.
@@ -150,10 +153,10 @@ class Product {
   /// The algorithm that `describe` saved, if it serves these sizes within the call's workspace.
   [[nodiscard]] std::optional<Algorithm> restore(cublasLtHandle_t handle, const Json& saved) const {
     if (saved.is_null() || is_faulty(saved)) return std::nullopt;
-    const cudaDataType_t type = data_type(call_.dtype);
+    const cudaDataType_t type = data_type(call_.dtype), result = data_type(call_.result_dtype());
     cublasLtMatmulAlgo_t algorithm{};
     if (CUPOLA_LT_STATUS(cublasLtMatmulAlgoInit, handle, arithmetic(), scale_type(), type, type,
-                         type, type, saved.at("id").get<int>(),
+                         result, result, saved.at("id").get<int>(),
                          &algorithm) != CUBLAS_STATUS_SUCCESS) {
       return std::nullopt;
     }
@@ -246,11 +249,11 @@ class Product {
     return call_.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
   }
 
-  [[nodiscard]] Layout layout(const CublasLtMatrix& matrix, Expr rows, Expr columns,
+  [[nodiscard]] Layout layout(const CublasLtMatrix& matrix, DType dtype, Expr rows, Expr columns,
                               const Bindings& sizes) const {
     if (matrix.transposed) std::swap(rows, columns);
     cublasLtMatrixLayout_t created = nullptr;
-    CUPOLA_LT(cublasLtMatrixLayoutCreate, &created, data_type(call_.dtype), columns.evaluate(sizes),
+    CUPOLA_LT(cublasLtMatrixLayoutCreate, &created, data_type(dtype), columns.evaluate(sizes),
               rows.evaluate(sizes), matrix.leading.evaluate(sizes));
     Layout layout(created);
     if (const int64_t batch = call_.batch.evaluate(sizes); batch > 1) {

@@ -38,9 +38,13 @@ struct CublasLtCall {
   CublasLtMatrix a, b;
   bool bias = false, residual = false, relu = false;
   LibraryChoice choice;  ///< An algorithm is its config attributes, by name.
+  /// Whether the result of 16-bit factors is float32. It then has no epilogue. Absent, it is false.
+  bool widens = false;
+
+  [[nodiscard]] DType result_dtype() const { return widens ? compute_type(dtype) : dtype; }
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CublasLtCall, dtype, tf32, batch, m, n, k, a, b, bias, residual,
-                                   relu, choice)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(CublasLtCall, dtype, tf32, batch, m, n, k, a, b,
+                                                bias, residual, relu, choice, widens)
 
 /// result = relu(convolution(x, filter) + bias + residual), channels last. The operands are x,
 /// filter, result, then those present of bias, residual and workspace, all dense and aligned to
