@@ -60,7 +60,14 @@ class Built:
                 map(distance, _listed(call(*self._inputs)), map(Tensor.double, _listed(wide)))
             )
 
-        return {"error": error(self._engine), "tolerance": max(3 * error(self._module), 1e-5)}
+        eager_error = error(self._module)
+        if any(kernel.arithmetic == "tf32" for kernel in self._engine.report.kernels):
+            # PyTorch allows TF32 there, whether or not its library takes it at these sizes.
+            eager_error = max(eager_error, error(self._with_tf32_inputs))
+        return {"error": error(self._engine), "tolerance": max(3 * eager_error, 1e-5)}
+
+    def _with_tf32_inputs(self, *inputs: Tensor) -> Any:
+        return self._module(*cast(cast(inputs, torch.half), torch.float))
 
 
 def _listed(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -42,14 +42,15 @@ class Net(nn.Module):
         return self.function(self, *args)
 
 
-def serves(function, spec, device, shapes=None, **options):
+def serves(function, spec, device, shapes=None, exact=False, **options):
     """Compiles for a range, and checks some shapes, or else all of them."""
     model = function if isinstance(function, nn.Module) else Function(function)
     model = model.eval().to(device)
     compiled = build(model, [ranged(*spec, device=device)], precision="fp32", **options)
     every = itertools.product(*map(range, spec[0], (size + 1 for size in spec[2])))
     for shape in shapes or every:
-        assert_matches(compiled, model, [torch.randn(shape, device=device)], precision="fp32")
+        x = torch.randn(shape, device=device)
+        assert_matches(compiled, model, [x], exact=exact, precision="fp32")
     return compiled
 
 
@@ -134,7 +135,7 @@ def test_anchors_that_are_cached_for_the_usual_shape(device):
     for cached in (4, 5):
         model = Net(forward, shape=None)
         model(torch.ones(1, 2 * cached, device=device))
-        serves(model, ((1, 6), (1, 8), (2, 12)), device)
+        serves(model, ((1, 6), (1, 8), (2, 12)), device, exact=True)
 
 
 def test_example_on_the_rare_branch_is_the_one_reported(device):

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from support.harness import assert_matches, build
+from support.harness import assert_matches, build, eager_precision
 
 import cupola
 from examples import sentiment
@@ -121,10 +121,13 @@ def test_diffusers(device):
 
     def draw():
         prompts = {"prompt_embeds": text[:1], "negative_prompt_embeds": text[1:]}
-        return pipe(**prompts, latents=latents, num_inference_steps=2, output_type="latent").images
+        with eager_precision("fp32", device):
+            return pipe(**prompts, latents=latents, num_inference_steps=2, output_type="latent")[0]
 
     expected, step = draw(), torch.tensor(1, device=device)
-    fast = build(unet, (latents.repeat(2, 1, 1, 1), step, text), {"return_dict": False})
+    fast = build(
+        unet, (latents.repeat(2, 1, 1, 1), step, text), {"return_dict": False}, precision="fp32"
+    )
     for pipe.unet in (fast, reloaded(fast)):
         assert pipe.to(device).device == unet.device and pipe.dtype == torch.float32
         assert pipe.unet.time_embedding.linear_1.in_features == 8

@@ -110,7 +110,7 @@ class Head(nn.Module):
 def test_layers_follow_with_a_dynamic_bound_and_after_loading(device):
     model = Head().eval().to(device)
     sizes = cupola.Input(min_shape=(2, 4), opt_shape=(9, 4), max_shape=(40, 4))
-    compiled, file = build(model, [sizes], verify=True), io.BytesIO()
+    compiled, file = build(model, [sizes], verify=True, precision="fp32"), io.BytesIO()
     cupola.save(compiled, file)
     file.seek(0)
     for each in (compiled, cupola.load(file), copy.deepcopy(compiled)):

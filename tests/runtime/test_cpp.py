@@ -63,8 +63,9 @@ def bytes_of(tensor):
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 
-def rows(usual, most, width):
-    return cupola.Input(min_shape=(1, width), opt_shape=(usual, width), max_shape=(most, width))
+def rows(usual, most, width, device=None):
+    shapes = {"min_shape": (1, width), "opt_shape": (usual, width), "max_shape": (most, width)}
+    return cupola.Input(**shapes, device=device)
 
 
 class Heads(nn.Module):
@@ -97,7 +98,8 @@ def test_a_call_goes_to_its_case(call, device):
         assert results["0"] == bytes_of(copy.deepcopy(compiled)(x))
         assert results["calls"] == bytes_of(torch.tensor(3.0 * (len(x) == 1)))
     assert "'x' has shape [33, 16]" in call(compiled, [randn(33, 16)])
-    mixed = build(Function(lambda x: x if x.shape[0] > 2 else x.long()), [rows(4, 8, 2)])
+    function = Function(lambda x: x if x.shape[0] > 2 else x.long())
+    mixed = build(function, [rows(4, 8, 2, device)])
     assert re.match("UnsupportedError.*dtypes", call(mixed, [randn(4, 2)]))
 
 
