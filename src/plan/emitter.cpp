@@ -10,6 +10,9 @@ namespace {
 
 using Space = Operand::Space;
 
+/// To copy a tensor of this size costs more than to call a library outside the recording.
+constexpr int64_t kLargeBytes = 1 << 20;
+
 /// The outputs that `input` goes into, if each of its elements goes only into the same one of
 /// theirs.
 std::optional<Values> pointwise_outputs(const Graph& graph, Value input) {
@@ -71,7 +74,7 @@ std::optional<Emitter::Strided> Emitter::view(Value value, User user) {
   const auto view = strided_view(graph_, value, [&](Value v) { return is_placed(v); });
   if (!view) return std::nullopt;
   Operand operand = place_of(view->base);
-  if (user == User::library && moves(operand)) return std::nullopt;
+  if (user == User::library && is_hidden_from_libraries(operand)) return std::nullopt;
   operand.offset = view->offset * size_of(graph_[value].type.dtype);
   return Strided{operand, view->strides};
 }
@@ -92,7 +95,7 @@ Operand Emitter::dense(Value value, User user) {
 Operand Emitter::result(Value value, User user) {
   for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
     const Operand output{Space::output, i};
-    if (graph_.outputs[i] == value && (user == User::kernel || !moves(output))) {
+    if (graph_.outputs[i] == value && (user == User::kernel || !is_hidden_from_libraries(output))) {
       return places_[value] = output;
     }
   }
@@ -177,11 +180,13 @@ Fragment Emitter::finish() && {
   return std::move(fragment_);
 }
 
-bool Emitter::moves(const Operand& operand) const {
+bool Emitter::is_hidden_from_libraries(const Operand& operand) const {
+  if (!operand.is_callers()) return false;
   const Region& region = problem_.region;
-  return operand.is_callers() &&
-         (operand.space == Space::input ? region.inputs : region.outputs)[operand.index] ==
-             Storage::caller;
+  const bool is_input = operand.space == Space::input;
+  const Value value = (is_input ? region.graph.inputs : region.graph.outputs)[operand.index];
+  return (is_input ? region.inputs : region.outputs)[operand.index] == Storage::caller &&
+         region.graph[value].type.bytes().evaluate(problem_.usual) < kLargeBytes;
 }
 
 Operand Emitter::add_weight(Weight weight) {
@@ -208,7 +213,7 @@ void Emitter::compute(const Values& values, const std::vector<Operand>& destinat
       operand = destinations[operand.index];
     }
   }
-  step.note = {.tactic = std::string(backend_.tactics[0].name), .ops = work_in(graph)};
+  step.note = note_of(graph, backend_.tactics[0].name);
   add(std::move(step));
 }
 

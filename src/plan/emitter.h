@@ -18,7 +18,8 @@ struct Fragment {
 /// it, and otherwise in each call. So a tactic states the layouts that it needs, as views.
 class Emitter {
  public:
-  /// Who will use an address. A library's cannot be patched, so it is never the caller's memory.
+  /// Who will use an address. A library's cannot be patched in a recording, so a library gets a
+  /// copy of a small tensor of the caller's.
   enum class User : uint8_t { kernel, library };
 
   /// Strides are in elements, and 0 for an axis of size 1.
@@ -71,7 +72,7 @@ class Emitter {
  private:
   [[nodiscard]] bool is_placed(Value value) const;
   Operand place_of(Value value);
-  [[nodiscard]] bool moves(const Operand& operand) const;
+  [[nodiscard]] bool is_hidden_from_libraries(const Operand& operand) const;
   Operand add_weight(Weight weight);
   Operand pack(Value value);
   void compute(const Values& values, const std::vector<Operand>& destinations);

@@ -1,6 +1,7 @@
 #include "plan/notes.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/analysis.h"
 
@@ -55,8 +56,7 @@ void note_work(Note& note, const Graph& region) {
   }
 }
 
-}  // namespace
-
+/// The names of a graph's ops, views and leaves aside; "copy" if that leaves none.
 std::vector<std::string> work_in(const Graph& graph) {
   std::vector<std::string> ops;
   for (const Node& node : graph.nodes) {
@@ -64,6 +64,14 @@ std::vector<std::string> work_in(const Graph& graph) {
   }
   if (ops.empty()) ops.emplace_back("copy");
   return ops;
+}
+
+}  // namespace
+
+Note note_of(const Graph& graph, std::string_view tactic) {
+  Note note{.tactic = std::string(tactic), .ops = work_in(graph)};
+  note_work(note, graph);
+  return note;
 }
 
 void annotate(std::span<Step> steps, const Graph& region, std::string_view tactic,
@@ -76,17 +84,19 @@ void annotate(std::span<Step> steps, const Graph& region, std::string_view tacti
       if (last != rest.rend()) rest.erase(std::prev(last.base()));
     }
   }
+  bool is_work_noted = false;
   for (Step& step : steps) {
-    if (step.note.tactic.empty()) step.note = {.tactic = std::string(tactic), .ops = rest};
+    if (step.note.tactic.empty()) {
+      step.note = {.tactic = std::string(tactic), .ops = rest};
+      if (!std::exchange(is_work_noted, true)) note_work(step.note, region);
+    }
     for (const Node& node : region.nodes) {
       if (!is_work(node)) continue;
       add_once(step.note.modules, node.origin.module);
       add_once(step.note.sources, node.origin.source);
     }
   }
-  if (steps.empty()) return;
-  steps[0].note.microseconds = microseconds;
-  note_work(steps[0].note, region);
+  if (!steps.empty()) steps[0].note.microseconds = microseconds;
 }
 
 }  // namespace cupola

@@ -5,8 +5,8 @@
 
 namespace cupola {
 
-/// The names of a graph's ops, views and leaves aside; "copy" if that leaves none.
-std::vector<std::string> work_in(const Graph& graph);
+/// That of a generic step, which runs `graph`.
+Note note_of(const Graph& graph, std::string_view tactic);
 
 /// Says of the steps that run `region` what they do and where in the model that came from.
 void annotate(std::span<Step> steps, const Graph& region, std::string_view tactic,

@@ -11,7 +11,7 @@ void write(Value value, const Backend& backend, const Problem& problem, Emitter&
     return problem.region.graph[v].op == Op::input;
   });
   Step step = backend.generic(graph, problem, emitter.sources());
-  step.note = {.tactic = std::string(backend.tactics[0].name), .ops = work_in(graph)};
+  step.note = note_of(graph, backend.tactics[0].name);
   emitter.place(step.operands, leaves, problem.region.graph.outputs);
   emitter.add(std::move(step));
 }

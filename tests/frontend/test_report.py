@@ -55,9 +55,10 @@ def test_kernels_say_what_they_must_compute_and_move():
     compiled = build(model, [ids])
     larger = compiled.profile(torch.zeros(32, dtype=torch.int64))
     for rows, report in ((8, compiled.report), (32, larger)):
-        (first,) = (kernel for kernel in report.kernels if kernel.bytes)
-        assert (first.flops, first.arithmetic) == (2 * rows * 16 * 24, "f32")
-        assert first.bytes == rows * 8 + 4 * (rows * 16 + 16 * 24 + rows * 24)  # Not all the table.
+        gather, product = report.kernels
+        assert (gather.flops, gather.bytes) == (0, rows * 8 + 2 * 4 * rows * 16)
+        assert (product.flops, product.arithmetic) == (2 * rows * 16 * 24, "f32")
+        assert product.bytes == rows * 8 + 4 * (rows * 16 + 16 * 24 + rows * 24)  # Not the table.
 
 
 def test_profile_json_and_trace(device, tmp_path):
@@ -179,16 +180,17 @@ H100 = {
 }
 
 
-def kernel(time, ops=("matmul",), **fields):
-    return Kernel("cuda.kernel", "", ops, (), (), 1, name="it", time_us=time, **fields)
+def kernel(time, ops=("matmul",), tactic="", **fields):
+    return Kernel("cuda.kernel", tactic, ops, (), (), 1, name="it", time_us=time, **fields)
 
 
 def test_nearness_to_the_limits():
     """The data sheet has 989 TFLOP/s in float16 at that clock rate, and 3.35 TB/s."""
-    product = kernel(1, ("copy",), flops=989e6, bytes=1e3, arithmetic="f16")
-    rated = Peaks.of(H100).rate([product, kernel(3), kernel(2, bytes=3.35e6), kernel(1, bytes=1e9)])
-    assert [each.bound for each in rated] == ["compute", "compute", "memory", "memory"]
-    assert [each.utilization for each in rated] == pytest.approx([0.25, 0.25, 0.5, 1], rel=0.01)
+    product = kernel(1, flops=989e6, bytes=1e3, arithmetic="f16")
+    copy = kernel(2, ("concat",), "generated", bytes=3.35e6)
+    rated = Peaks.of(H100).rate([product, copy, kernel(3), kernel(1, bytes=1e9)])
+    assert [each.bound for each in rated] == ["compute", "memory", "compute", "memory"]
+    assert [each.utilization for each in rated] == pytest.approx([0.25, 0.5, 0.25, 1], rel=0.01)
     report = Report(Target("sm_90", ""), rated, Memory(0, 0, 0), 0, None, [])
     assert "25% compute" in report.table()
 

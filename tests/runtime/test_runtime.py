@@ -142,6 +142,19 @@ def test_overlapped_graph_gives_the_bits_of_serial_launches():
 
 
 @pytest.mark.gpu
+def test_a_library_reads_and_writes_the_caller_s_large_tensors_in_place():
+    """Float64 products are the library's. The middle one is recorded, and the others are direct."""
+    layers = [nn.Linear(256, 300), nn.Tanh(), nn.Linear(300, 256), nn.Tanh()]
+    model = nn.Sequential(*layers, nn.Linear(256, 4096, bias=False)).eval().double().cuda()
+    inputs = [randn(1024, 256, device="cuda").double() for _ in range(5)]
+    compiled = build(model, inputs[:1])
+    assert all(kernel.ops != ("copy",) for kernel in compiled.report.kernels)
+    assert compiled.report.kernels[-1].tactic == "cublaslt"
+    for x, result in [(x, compiled(x)) for x in inputs]:
+        torch.testing.assert_close(result, model(x))
+
+
+@pytest.mark.gpu
 def test_a_call_inside_the_caller_s_own_graph():
     model = network("cuda")
     x, other = batch(model), batch(model)

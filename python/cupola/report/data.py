@@ -18,7 +18,8 @@ class Kernel:
     """One kernel launch or library call.
 
     `ops`, `modules` and `sources` say what it computes, and where the model asked for that. A
-    region that takes several kernels has its `microseconds`, `flops` and `bytes` on the first.
+    region that takes several kernels has its `microseconds` on the first. Kernels that share one
+    piece of work, as those of a sort do, have its `flops` and `bytes` on their first.
 
     Attributes:
         microseconds: Its region's time alone, when it was tuned; 0 if it was not timed.
@@ -26,7 +27,7 @@ class Kernel:
         flops: Of its matmuls, convolutions and attention, which compute in `arithmetic`.
         bytes: The least that it must read and write.
         time_us: In a call, from its predecessor's end to its own. None if not profiled.
-        bound: "compute" or "memory": the limit of the GPU that its region is nearer to.
+        bound: "compute" or "memory": the limit of the GPU that its work is nearer to.
         utilization: How near, from 0 to 1.
     """
 

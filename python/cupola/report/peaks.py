@@ -29,23 +29,25 @@ class Peaks:
         )
 
     def rate(self, kernels: Sequence[Kernel]) -> list[Kernel]:
-        """The kernels of one region are rated together, since they share its work."""
-        regions: list[list[Kernel]] = []
-        for kernel in kernels:
-            if kernel.bytes or not regions:
-                regions.append([])
-            regions[-1].append(kernel)
-        return [kernel for region in regions for kernel in self._rate_region(region)]
+        """A kernel with no work of its own shares that of the last one of its tactic before it."""
+        firsts: list[int] = []
+        latest: dict[str, int] = {}
+        times = [0.0] * len(kernels)
+        for index, kernel in enumerate(kernels):
+            if kernel.bytes or kernel.tactic not in latest:
+                latest[kernel.tactic] = index
+            firsts.append(latest[kernel.tactic])
+            times[firsts[-1]] += kernel.time_us or 0
+        pairs = zip(kernels, firsts, strict=True)
+        return [self._rated(kernel, kernels[first], times[first]) for kernel, first in pairs]
 
-    def _rate_region(self, kernels: list[Kernel]) -> list[Kernel]:
-        first, time = kernels[0], sum(kernel.time_us or 0 for kernel in kernels)
+    def _rated(self, kernel: Kernel, first: Kernel, time: float) -> Kernel:
         if not first.bytes or not time:
-            return kernels
+            return kernel
         least = {
             "compute": first.flops / self.flops.get(first.arithmetic, self.flops["f32"]),
             "memory": first.bytes / self.bytes,
         }
         bound = max(least, key=least.__getitem__)
         # What stays in the cache, or is fetched under the kernel before, can beat the limit.
-        share = min(least[bound] / time, 1)
-        return [replace(kernel, bound=bound, utilization=share) for kernel in kernels]
+        return replace(kernel, bound=bound, utilization=min(least[bound] / time, 1))

@@ -67,10 +67,6 @@ class GraphRecording final : public Recording {
         CUPOLA_CU(cuGraphExecKernelNodeSetParams, executable_, movable.node, &movable.parameters);
       }
     }
-    for (Launch& launch : pinned_) {
-      require(!launch.patch(arguments),
-              "a recorded library call cannot follow a tensor that moves");
-    }
     CUPOLA_CU(cuGraphLaunch, executable_, static_cast<CUstream>(stream));
   }
 
@@ -135,39 +131,31 @@ class GraphRecording final : public Recording {
       throw;
     }
     CUPOLA_CU(cuStreamEndCapture, stream, &graph_);
-    if (!launch.patches.empty()) pinned_.push_back(launch);
   }
 
   CUcontext context_;
   bool may_overlap_;
   std::vector<std::shared_ptr<const Task>> tasks_;  ///< They own the code that the graph runs.
   std::list<Movable> movables_;                     ///< A list, as each points into itself.
-  std::vector<Launch> pinned_;  ///< Library calls on the caller's memory, as the tuner makes.
-  Nodes last_;                  ///< What the next node must follow.
+  Nodes last_;                                      ///< What the next node must follow.
   CUgraph graph_ = nullptr;
   CUgraphExec executable_ = nullptr;
 };
 
-/// Graphs of our own kernels, with direct calls of a library between them. It has no branches.
+/// Graphs, with direct calls of a library between them.
 class Pieces final : public Recording {
  public:
-  Pieces(const Gpu& gpu, std::span<const Launch> launches) {
-    for (auto first = launches.begin(); first != launches.end();) {
-      const auto end = std::find_if_not(first, launches.end(), kernel_of);
-      Piece& piece = pieces_.emplace_back();
-      if (first != end) {
-        piece.kernels = std::make_unique<GraphRecording>(gpu);
-        piece.kernels->add_nodes({first, end}, {}, nullptr);
-        piece.kernels->instantiate();
-      }
-      first = std::find_if(end, launches.end(), kernel_of);
-      piece.calls.assign(end, first);
-    }
-  }
+  struct Piece {
+    std::unique_ptr<GraphRecording> graph;
+    std::vector<Launch> calls;
+  };
+
+  Pieces(std::vector<Piece> pieces, bool could_be_fewer)
+      : pieces_(std::move(pieces)), could_be_fewer_(could_be_fewer) {}
 
   void replay(std::span<void* const> arguments, Stream stream) override {
-    for (auto& [kernels, calls] : pieces_) {
-      if (kernels) kernels->replay(arguments, stream);
+    for (auto& [graph, calls] : pieces_) {
+      if (graph) graph->replay(arguments, stream);
       for (Launch& call : calls) {
         call.patch(arguments);
         call.task->launch(call.operands, stream);
@@ -175,30 +163,62 @@ class Pieces final : public Recording {
     }
   }
 
-  [[nodiscard]] bool is_in_pieces() const override { return true; }
+  [[nodiscard]] bool is_in_pieces() const override { return could_be_fewer_; }
 
  private:
-  struct Piece {
-    std::unique_ptr<GraphRecording> kernels;
-    std::vector<Launch> calls;
-  };
-
   std::vector<Piece> pieces_;
+  bool could_be_fewer_;
 };
+
+/// What the launches from `first` to `end` wait for, when all before them are done.
+Waits waits_among(const Waits& waits, int64_t first, int64_t end) {
+  Waits among;
+  for (int64_t launch = first; launch < end && !waits.empty(); ++launch) {
+    std::vector<int>& earlier = among.emplace_back();
+    for (int other : waits[launch]) {
+      if (other >= first) earlier.push_back(static_cast<int>(other - first));
+    }
+  }
+  return among;
+}
+
+/// With no `stream` to capture on, every call of a library is direct.
+std::vector<Pieces::Piece> pieces_of(Gpu& gpu, std::span<const Launch> launches, const Waits& waits,
+                                     CUstream stream) {
+  const auto is_direct = [&](const Launch& launch) {
+    return !kernel_of(launch) && (!stream || !launch.patches.empty());
+  };
+  std::vector<Pieces::Piece> pieces;
+  for (auto first = launches.begin(); first != launches.end();) {
+    const auto end = std::find_if(first, launches.end(), is_direct);
+    auto& [graph, calls] = pieces.emplace_back();
+    if (first != end) {
+      graph = std::make_unique<GraphRecording>(gpu);
+      graph->add_nodes({first, end},
+                       waits_among(waits, first - launches.begin(), end - launches.begin()),
+                       stream);
+    }
+    first = std::find_if_not(end, launches.end(), is_direct);
+    calls.assign(end, first);
+  }
+  return pieces;
+}
 
 }  // namespace
 
 std::unique_ptr<Recording> record_graph(Gpu& gpu, const std::vector<Launch>& launches,
                                         const Waits& waits, const CaptureStream& with_stream) {
-  auto whole = std::make_unique<GraphRecording>(gpu);
-  const auto add_nodes = [&](CUstream stream) { whole->add_nodes(launches, waits, stream); };
-  if (std::ranges::all_of(launches, kernel_of)) {
-    add_nodes(nullptr);
-  } else if (!with_stream(add_nodes)) {
-    return std::make_unique<Pieces>(gpu, launches);
+  std::vector<Pieces::Piece> pieces;
+  const auto record = [&](CUstream stream) { pieces = pieces_of(gpu, launches, waits, stream); };
+  const bool needs_stream = std::ranges::any_of(
+      launches, [](const Launch& launch) { return !kernel_of(launch) && launch.patches.empty(); });
+  const bool has_captured = needs_stream && with_stream(record);
+  if (!has_captured) record(nullptr);
+  for (const auto& [graph, calls] : pieces) {
+    if (graph) graph->instantiate();
   }
-  whole->instantiate();
-  return whole;
+  if (pieces.size() == 1 && pieces[0].calls.empty()) return std::move(pieces[0].graph);
+  return std::make_unique<Pieces>(std::move(pieces), needs_stream && !has_captured);
 }
 
 }  // namespace cupola::cuda

@@ -4,6 +4,7 @@
 
 #include "cuda/backend.h"
 #include "fuse/program.h"
+#include "plan/notes.h"
 
 namespace cupola::cuda {
 namespace {
@@ -94,6 +95,7 @@ void split_reductions(const Problem& problem, int64_t parts, Emitter& emitter) {
   if (by_row.empty()) return;
   const auto [graph, leaves] = emitter.remainder(by_row);
   Step step = backend().generic(graph, problem, emitter.sources());
+  step.note = note_of(graph, backend().tactics[0].name);
   emitter.place(step.operands, leaves, by_row);
   emitter.add(std::move(step));
 }
