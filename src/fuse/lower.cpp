@@ -179,19 +179,32 @@ class Lowering {
     return apply(node.op, dtype, std::move(operands));
   }
 
+  /// What one part of a concatenation would give.
+  struct Part {
+    int element;
+    Expr coordinate;  ///< Within the part, so it is negative before that.
+  };
+
   int concat(const Node& node, Shape where, const Guards& guards) {
     const int64_t axis = node.integer("axis");
-    std::optional<int> result;
+    std::vector<Part> parts;
     for (Value part : node.operands) {
       const Expr size = shape(part)[axis];
       if (!is_less(where[axis], 0) && !is_less(size - 1, where[axis])) {
         const Guards own = bounds({where[axis]}, {size});
-        const int inside = at(part, where, joined(guards, own));
-        result = result ? select(own, inside, *result) : inside;
+        parts.push_back({at(part, where, joined(guards, own)), where[axis]});
       }
       where[axis] = where[axis] - size;
     }
-    return result ? *result : literal(zero(node.type.dtype), node.type.dtype);
+    return parts.empty() ? literal(zero(node.type.dtype), node.type.dtype) : pick(parts);
+  }
+
+  /// By halves, so that code with branches finds its part in a few steps.
+  int pick(std::span<const Part> parts) {
+    if (parts.size() == 1) return parts[0].element;
+    const size_t half = parts.size() / 2;
+    const int earlier = pick(parts.first(half)), later = pick(parts.subspan(half));
+    return select({parts[half].coordinate}, later, earlier);
   }
 
   [[nodiscard]] bool is_within(int index, Expr size) const {

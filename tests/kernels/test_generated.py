@@ -1,8 +1,10 @@
 """The generated kernels' ways with awkward shapes: transpositions, odd counts and long rows."""
 
+import random
+
 import pytest
 import torch
-from support.harness import Function, assert_matches, build, check
+from support.harness import FLOATS, Function, assert_matches, build, check, place
 from support.ir_text import DTYPES, Compiled
 from support.tuning import assert_all_right
 from torch import nn
@@ -131,6 +133,9 @@ LARGE = {
     "RMS norm across a cluster": lambda: (nn.RMSNorm(70_001, 1e-6), (33, 70_001)),
     "a few long softmaxes": lambda: (nn.Softmax(1), (2, 200_008)),
     "odd softmax": lambda: (nn.Softmax(1), (12_001, 197)),
+    "long odd softmax": lambda: (nn.LogSoftmax(1), (70, 50_257)),
+    "odd layer norm": lambda: (nn.LayerNorm(1030), (2100, 1030)),
+    "many parts": lambda: (Function(lambda x: torch.cat([*x], 1)), (37, 2500, 24)),
     "softmax of a middle axis": lambda: (nn.Softmax(1), (35, 61, 1028)),
     "softmax of a long first axis": lambda: (nn.Softmax(0), (777, 3000)),
     "group norm": lambda: (nn.GroupNorm(4, 24), (25, 24, 60, 62)),
@@ -169,6 +174,72 @@ def test_rows_that_are_held_on_chip_may_have_any_length(longest, device):
         compiled = build(model, examples, dynamic_shapes=[({1: length}, {0: length})])
         for columns in (2, 33, longest - 9, longest):
             assert_matches(compiled, model, [torch.randn(5, columns), torch.randn(columns)])
+
+
+ROWS = {
+    "softmax": lambda x, y: (x * y).softmax(1),
+    "sum and norm": lambda x, y: (x.sum(1), x * x.square().mean(1, True).rsqrt() + y),
+    "product": lambda x, y: x @ y,
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+@pytest.mark.parametrize("name", ROWS)
+def test_rows_start_anywhere_within_a_run(name, dtype, device):
+    model, length = Function(ROWS[name]), torch.export.Dim("length", min=2, max=1100)
+
+    def draw(columns):
+        return place([torch.randn(9, columns), torch.randn(columns)], device, dtype)
+
+    check(model, draw(1027), device)
+    compiled = build(model, draw(1090), dynamic_shapes=[({1: length}, {0: length})])
+    for columns in (2, 7, 8, 14, 15, 16, 1001, 1100):
+        assert_matches(compiled, model, draw(columns))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_concatenation_of_many_parts(seed, device):
+    draw = random.Random(seed)
+    unit, axis = draw.choice([1, 2, 8]), draw.choice([0, 1, 1])
+    sizes = [unit * draw.randrange(4) for _ in range(draw.randrange(12, 40))]
+    parts = [torch.randn([size, 24] if axis == 0 else [17, size]) for size in sizes]
+
+    def join(*parts):
+        return torch.cat([x.flip(0) * 2 if i % 3 else x for i, x in enumerate(parts)], axis).relu()
+
+    check(join, parts, device, torch.float16, exact=True, optimization_level=2)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "text"),
+    [
+        (nn.Softmax(1), (64, 50_257), ".fetch("),
+        (Function(lambda x: torch.cat([*x], 1)), (20, 100, 24), "else"),
+    ],
+    ids=["odd rows", "many parts"],
+)
+def test_awkward_shapes_still_move_in_runs(function, shape, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPOLA_DUMP", str(tmp_path))
+    build(function.eval(), [torch.empty(shape).half()], target="sm_90")
+    (source,) = (path.read_text() for path in tmp_path.glob("*.cu"))
+    assert text in source and "store_run(" in source
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_scans_of_any_shape(seed, device):
+    draw = random.Random(seed)
+    length = draw.choice([3, 40, 197, 384, 1002, 9000])
+    shape = [
+        draw.randrange(1, 5),
+        length,
+        draw.choice([1, 1, 1, 3, 40] if length < 999 else [1, 2]),
+    ]
+    x = torch.randint(-3, 4, shape).to(draw.choice([torch.half, torch.float, torch.long]))
+
+    def scans(x):
+        return x.cumsum(1), x.cummax(1)[0]
+
+    check(scans, [x], device, exact=True)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "sm_120"])

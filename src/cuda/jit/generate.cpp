@@ -31,6 +31,23 @@ Kernel frame(Kernel kernel, const Program& program, Writer& out, const std::func
   return kernel;
 }
 
+bool is_plain_load(const Program& program, int instruction) {
+  return program.code[instruction].kind == Instruction::Kind::load &&
+         closure(program, {instruction}, [](int) { return false; }).size() == 1;
+}
+
+std::vector<int> reduced_loads(const Program& program) {
+  std::vector<int> reductions;
+  for (int i = 0; i < std::ssize(program.code); ++i) {
+    if (program.code[i].kind == Instruction::Kind::reduce) reductions.push_back(i);
+  }
+  std::vector<int> loads = closure(program, reductions, [](int) { return false; });
+  std::erase_if(loads, [&](int i) {
+    return !is_plain_load(program, i) || !program.code[i].position.depends_on(program.column);
+  });
+  return loads;
+}
+
 Step generate_step(const Program& program, const Mapping& mapping, Sources& sources,
                    const std::set<int>& weights) {
   Step step = to_step(mapping.across > 0 ? generate_transposition(program, mapping)

@@ -14,8 +14,8 @@ struct Mapping {
   /// Whether the lanes of a thread take neighbouring columns, as suits a reduction over the last
   /// axis. If not, they take neighbouring rows.
   bool along_columns = false;
-  int width = 1;    ///< Lanes a thread. Only in pointwise work may they leave a remainder.
-  int team = 1;     ///< A block's threads that share a row's columns.
+  int width = 1;  ///< Lanes a thread. They divide their axis, but in pointwise work or with edges.
+  int team = 1;   ///< A block's threads that share a row's columns.
   int threads = 0;  ///< In a block. These three are powers of two.
   /// Whether blocks come in so many waves that registers are better spent on more of them at once
   /// than on loading early.
@@ -32,6 +32,8 @@ struct Mapping {
   /// Whether the kernel is long enough to give up overlapping its neighbours for a larger L1 cache,
   /// which bounds the loads in flight.
   bool prefers_cache = false;
+  /// Whether rows of any length move in runs of `width`, but for their edges (see edges.h).
+  bool has_edges = false;
 
   /// The teams of a block.
   [[nodiscard]] int slots() const { return threads / team; }
@@ -39,7 +41,7 @@ struct Mapping {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mapping, along_columns, width, team, threads, is_streaming,
                                    stashes, cluster, interleaves, across, down, tiled_axis,
-                                   prefers_cache)
+                                   prefers_cache, has_edges)
 
 /// The mappings worth trying, the likeliest first.
 std::vector<Mapping> mappings(const Program& program, const Target& target, const Bindings& usual);

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "cuda/hardware.h"
+#include "cuda/jit/branches.h"
+#include "cuda/jit/edges.h"
 #include "cuda/jit/generators.h"
 
 namespace cupola::cuda {
@@ -160,7 +162,7 @@ int64_t stash_bytes(const Program& program, const Mapping& mapping) {
 /// Blocks or clusters that hold whole rows in shared memory, and so read them just once.
 std::vector<Mapping> in_stashes(const Program& program, const Workload& work, int width,
                                 const Target& target, const Bindings& usual) {
-  constexpr int64_t kLeastBytes = 16 << 10, kReservedBytes = 10 << 10, kBurstBytes = 64;
+  constexpr int64_t kLeastBytes = 16 << 10, kReservedBytes = 10 << 10, kBurstBytes = 128;
   const std::vector<int> loads = reduced_loads(program);
   const int64_t columns = extent(program.column).range().max;
   if (loads.empty() || columns != columns_to_keep(program, work)) return {};
@@ -183,20 +185,25 @@ std::vector<Mapping> in_stashes(const Program& program, const Workload& work, in
         const int64_t bytes = stash_bytes(program, mapping);
         if (bytes > target.shared_bytes - kReservedBytes) continue;
         const double misfit = std::abs(std::log2(static_cast<double>(bytes) / ideal_bytes));
-        by_misfit.emplace(misfit + std::log2(side_by_side / slots), mapping);
+        by_misfit.emplace(misfit + 0.5 * std::log2(side_by_side / slots), mapping);
       }
     }
   }
   std::vector<Mapping> found;
   for (const auto& [misfit, mapping] : by_misfit) {
-    if (found.size() < 6) found.push_back(mapping);
+    if (found.size() < (side_by_side > 1 ? 12 : 6)) found.push_back(mapping);
   }
   return found;
 }
 
 std::vector<Mapping> along_columns(const Program& program, const Workload& work,
                                    const Target& target, const Bindings& usual) {
-  const int width = widest_run(program, piece_of(program, usual).value_or(extent(program.column)));
+  constexpr int64_t kShortestWithEdges = 1024;
+  const int aligned =
+      widest_run(program, piece_of(program, usual).value_or(extent(program.column)));
+  const bool has_edges = aligned < widest_run(program) && work.columns >= kShortestWithEdges &&
+                         has_dense_rows(program);
+  const int width = has_edges ? widest_run(program) : aligned;
   const int64_t runs = work.columns / width;
   const bool is_norm = revisits_columns(program);
   std::vector<Mapping> found;
@@ -211,6 +218,10 @@ std::vector<Mapping> along_columns(const Program& program, const Workload& work,
       largest, std::max(power_of_two_over(runs / 4, 256), power_of_two_over(filling, 1024)));
   for (int other : {team, team / 2, team * 2, team / 4}) {
     if (1 <= other && other <= largest) found.push_back({true, width, other, std::max(other, 128)});
+  }
+  if (has_edges) {
+    std::erase_if(found, [&](const Mapping& x) { return x.team < Edges::most(width); });
+    for (Mapping& mapping : found) mapping.has_edges = true;
   }
   return found;
 }
@@ -246,6 +257,8 @@ std::vector<Mapping> along_rows(const Program& program, const Workload& work,
       team *= 2;
     found.push_back({false, width, team, team > 1 || slots > 2 * work.busy ? 256 : 128});
   };
+  const std::optional<int> branching = width_for_branches(program, widest);
+  if (branching > 1) with(*branching, 8, 0);
   // Narrow runs keep too few bytes in flight, which shows once threads come in waves.
   if (program.column_shape.empty() && rows / widest > 4 * busy) with(widest_run(program), 8, 0);
   // A sweep is long enough that more threads can pay for narrower loads.
@@ -256,6 +269,7 @@ std::vector<Mapping> along_rows(const Program& program, const Workload& work,
   with(width, 2, busy);
   // More and shorter blocks leave less of the GPU idle at the end.
   if (work.is_large()) with(widest, 8, 4 * busy), with(widest, 4, 16 * busy);
+  if (branching == 1) with(1, 8, 0);
   return found;
 }
 
@@ -290,6 +304,10 @@ std::vector<Mapping> mappings(const Program& program, const Target& target, cons
   if (const auto axis = transposed_axis(program, usual)) add(tiles(program, *axis, work, usual));
   add(favours_columns(program, usual) ? along_columns(program, work, target, usual)
                                       : along_rows(program, work, target));
+  // A gather comes back to the same sectors, which a larger cache keeps.
+  if (program.can_fault() && work.is_large() && !is_long && !found[0].stashes) {
+    found.insert(found.begin() + 1, found[0])->prefers_cache = true;
+  }
   return found;
 }
 

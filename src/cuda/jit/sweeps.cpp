@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "cuda/jit/branches.h"
+#include "cuda/jit/edges.h"
 #include "cuda/jit/generators.h"
 #include "cuda/jit/printer.h"
 #include "cuda/jit/remainder.h"
@@ -20,7 +22,8 @@ class Generator {
   Generator(const Program& program, const Mapping& mapping, const std::set<int>& weights)
       : mapping_(mapping),
         weights_(weights),
-        program_(with_lanes(program, mapping.along_columns ? &Program::column : &Program::row,
+        program_(with_lanes(mapping.has_edges ? without_edges(program, mapping.width) : program,
+                            mapping.along_columns ? &Program::column : &Program::row,
                             mapping.width)),
         printer_(program_, out_),
         by_column_(program_, program_.column),
@@ -34,6 +37,10 @@ class Generator {
         known_(program_.code.size()) {
     if (program.column_shape.empty() && !is_multiple(extent(program.row), mapping.width))
       remainder_.emplace(program, mapping.width, out_);
+    if (mapping.has_edges) {
+      edges_.emplace(program, mapping.width, out_);
+      require(edges_->printer().symbols() == printer_.symbols(), "a row's edges have other sizes");
+    }
   }
 
   Kernel run() && {
@@ -45,6 +52,7 @@ class Generator {
       index_type = std::max(index_type, remainder_->printer().index_type());
       blocks = blocks + 1;
     }
+    if (edges_) index_type = std::max(index_type, edges_->printer().index_type());
 
     if (!stashed_.empty()) out_.line("#include \"generic/stash.cuh\"");
     if (program_.stores[0].scatter) out_.line("#include \"generic/scatter.cuh\"");
@@ -90,8 +98,20 @@ class Generator {
     if (mapping_.cluster > 1) out_.line("wait_for_cluster_to_start();");
     out_.line("wait_for_previous_kernel();");
     out_.line("let_next_kernel_start();");
+    if (edges_) edges_->load();
     fill_stashes();
 
+    if (std::ranges::count(branches_of(program_), true) > 0) {
+      std::vector<int> stored;
+      for (const Store& store : program_.stores) stored.push_back(store.value);
+      print_with_branches(program_, stored, known_, printer_, out_);
+    } else {
+      run_stages();
+    }
+    out_.block("if (slot < rows && Threads::member() == 0)", [&] { store(printer_, false); });
+  }
+
+  void run_stages() {
     const int last = std::ranges::max(stages_);
     for (int stage = 0; stage <= last; ++stage) {
       for (int i = 0; i < std::ssize(stages_); ++i) {
@@ -102,7 +122,6 @@ class Generator {
       }
       sweep(stage, stage == last);
     }
-    out_.block("if (slot < rows && Threads::member() == 0)", [&] { store(false); });
   }
 
   /// Loads the weights that can stay in registers, which hides their way from memory.
@@ -123,9 +142,9 @@ class Generator {
     load_kept(swept);
   }
 
-  void store(bool swept) {
+  void store(Printer& printer, bool swept) {
     for (int i = 0; i < std::ssize(program_.stores); ++i) {
-      if (is_swept(program_.stores[i]) == swept) printer_.store(i);
+      if (is_swept(program_.stores[i]) == swept) printer.store(i);
     }
   }
 
@@ -158,6 +177,9 @@ class Generator {
     }
     for (int i : reductions) begin_reduction(i);
     const bool has_spares = !is_multiple(extent(program_.row), mapping_.slots());
+    const auto store_if_last = [&](Printer& printer) {
+      if (is_last) out_.block(has_spares ? "if (slot < rows)" : "", [&] { store(printer, true); });
+    };
     for_columns([&] {
       for (int i : code) {
         if (!keeps_) printer_.declare(i);
@@ -168,8 +190,16 @@ class Generator {
         }
       }
       for (int i : reductions) accumulate(i);
-      if (is_last) out_.block(has_spares ? "if (slot < rows)" : "", [&] { store(true); });
+      store_if_last(printer_);
     });
+    if (edges_) {
+      edges_->sweep(roots, [&](Printer& printer) {
+        for (int i : reductions) {
+          out_.line("r{}.take(0, {});", i, printer.value(program_.code[i].operands[0]));
+        }
+        store_if_last(printer);
+      });
+    }
     for (int i : reductions) end_reduction(i);
   }
 
@@ -292,27 +322,11 @@ class Generator {
   const bool keeps_;
   std::vector<bool> known_;  ///< What is in a variable of the kernel's outermost scope.
   std::optional<Remainder> remainder_;
+  std::optional<Edges> edges_;
   int totals_ = 0;
 };
 
 }  // namespace
-
-bool is_plain_load(const Program& program, int instruction) {
-  return program.code[instruction].kind == Kind::load &&
-         closure(program, {instruction}, [](int) { return false; }).size() == 1;
-}
-
-std::vector<int> reduced_loads(const Program& program) {
-  std::vector<int> reductions;
-  for (int i = 0; i < std::ssize(program.code); ++i) {
-    if (program.code[i].kind == Kind::reduce) reductions.push_back(i);
-  }
-  std::vector<int> loads = closure(program, reductions, [](int) { return false; });
-  std::erase_if(loads, [&](int i) {
-    return !is_plain_load(program, i) || !program.code[i].position.depends_on(program.column);
-  });
-  return loads;
-}
 
 Kernel generate_sweeps(const Program& program, const Mapping& mapping,
                        const std::set<int>& weights) {

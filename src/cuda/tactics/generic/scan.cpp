@@ -14,7 +14,8 @@
 namespace cupola::cuda {
 namespace {
 
-constexpr int kItems = 8;
+/// The elements that a member takes at a step.
+constexpr int kItems = 16;
 constexpr int64_t kPart = 2048;
 /// A guess at what a team takes for each kItems a member.
 constexpr double kStepMicroseconds = 1.5;
@@ -23,7 +24,7 @@ constexpr std::string_view kSource = R"(#include "generic/scan.cuh"
 
 extern "C" __global__ void __launch_bounds__({threads})
 kernel(const {type}* from, {type}* to, i64 lines, i64 length, i64 inner) {{
-  scan<Teams<{threads}, {team}, {stride}>, {items}, {type}, op::{combine}>(
+  scan<Teams<{threads}, {team}, {stride}>, {runs}, {width}, {type}, op::{combine}>(
       from, to, lines, length, inner, {identity});
 }}
 )";
@@ -34,7 +35,17 @@ int team_for(const Ints& axes, const Target& target) {
   const int64_t busy = int64_t{target.multiprocessors} * 512;
   const int64_t most =
       axes[2] == 1 ? 512 : std::clamp<int64_t>(busy / (axes[0] * axes[2] + 1), 1, 64);
-  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(axes[1] / kItems, 1, most)));
+  // A contiguous line needs enough neighbours to fill its sectors.
+  const int64_t wanted = std::max(ceil_div(axes[1], kItems).value(),
+                                  axes[2] == 1 ? std::min<int64_t>(axes[1] / 8, 8) : 1);
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(wanted, 1, most)));
+}
+
+/// The most adjacent elements of a line that move as one.
+int width_for(const Shape& axes, DType dtype) {
+  int width = axes[2] == 1 ? static_cast<int>(kAlignment / size_of(dtype)) : 1;
+  while (width > 1 && !is_multiple(axes[1], width)) width /= 2;
+  return width;
 }
 
 void emit_scan(Value scan, const Problem& problem, Emitter& emitter) {
@@ -45,12 +56,16 @@ void emit_scan(Value scan, const Problem& problem, Emitter& emitter) {
   const Expr lines = axes[0] * axes[2];
   const int team = team_for(evaluate(axes, problem.usual), problem.target);
   const int threads = std::max(team, 256), slots = threads / team;
+  const int width = width_for(axes, dtype);
+  const int64_t longest = std::min<int64_t>(axes[1].range().max, INT32_MAX);
+  const int64_t runs =
+      std::clamp<int64_t>(ceil_div(longest, team * width).value(), 1, kItems / width);
 
   using fmt::arg;
   emitter.add(to_step(
       {.source = fmt::format(kSource, arg("threads", threads), arg("team", team),
-                             arg("stride", axes[2] == 1 ? 1 : slots), arg("items", kItems),
-                             arg("type", dtype), arg("combine", combine),
+                             arg("stride", axes[2] == 1 ? 1 : slots), arg("runs", runs),
+                             arg("width", width), arg("type", dtype), arg("combine", combine),
                              arg("identity", literal_text(identity(combine, dtype), dtype))),
        .operands = {emitter.dense(node.operands[0]), emitter.result(scan)},
        .sizes = {lines, axes[1], axes[2]},
@@ -93,7 +108,7 @@ std::vector<Proposal> propose(const Problem& problem) {
   const int64_t steps = axes[1] / team_for(axes, problem.target) / kItems;
   const double walk = static_cast<double>(steps) * kStepMicroseconds;
   std::vector<Proposal> proposals{
-      {{{"in_parts", false}}, kLaunchMicroseconds + std::max(2 * roofline(problem), walk)}};
+      {{{"in_parts", false}}, kLaunchMicroseconds + std::max(1.3 * roofline(problem), walk)}};
   if (axes[1] > 4 * kPart) {
     proposals.push_back({{{"in_parts", true}}, 5 * kLaunchMicroseconds + 5 * roofline(problem)});
   }
