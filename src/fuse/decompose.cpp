@@ -36,10 +36,11 @@ Value rms_norm(Builder& b, Value x, const Ints& axes, double epsilon) {
 }
 
 Value concat_as_tree(Builder& b, const Values& parts, int64_t axis) {
-  if (parts.size() <= kMostParts) return b.concat(parts, axis);
+  constexpr size_t kMostOperands = 256;  // A kernel's parameters have room for twice as many.
+  if (parts.size() <= kMostOperands) return b.concat(parts, axis);
   Values joined;
   for (auto first = parts.begin(); first != parts.end();) {
-    const auto end = first + std::min<ptrdiff_t>(kMostParts, parts.end() - first);
+    const auto end = first + std::min<ptrdiff_t>(kMostOperands, parts.end() - first);
     joined.push_back(b.concat({std::exchange(first, end), end}, axis));
   }
   return concat_as_tree(b, joined, axis);

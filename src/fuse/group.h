@@ -14,8 +14,7 @@ Value source_of(const Graph& graph, Value value);
 /// The value whose memory a scatter, or what a launch has written, could take over.
 Value base_of(const Graph& graph, const Node& update);
 
-/// A concat reads every operand for each element, so one with this many is a kernel of its own,
-/// and one with more is made of such.
+/// A concat with this many operands is a kernel of its own, which can branch among them.
 constexpr size_t kMostParts = 32;
 
 /// Decides what shares a kernel. Each node that is neither a leaf nor repeated is in one group,

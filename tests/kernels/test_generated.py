@@ -201,7 +201,9 @@ def test_rows_start_anywhere_within_a_run(name, dtype, device):
 def test_a_concatenation_of_many_parts(seed, device):
     draw = random.Random(seed)
     unit, axis = draw.choice([1, 2, 8]), draw.choice([0, 1, 1])
-    sizes = [unit * draw.randrange(4) for _ in range(draw.randrange(12, 40))]
+    sizes = [
+        unit * draw.randrange(4) for _ in range(draw.randrange(12, 40) * (10 if seed == 3 else 1))
+    ]
     parts = [torch.randn([size, 24] if axis == 0 else [17, size]) for size in sizes]
 
     def join(*parts):

@@ -11,7 +11,7 @@ from cupola.capture.sizes import RangeError
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers, prims
-from cupola.lower.tensor import Tensor, concat
+from cupola.lower.tensor import Tensor, concat, replaced
 
 
 @lowers(aten.alias.default, aten.detach.default, aten.clone.default, aten.contiguous.default)
@@ -153,7 +153,13 @@ def roll(out: Result, x: Tensor, shifts: Sequence[Extent], axes: Sequence[int]) 
     x = x if axes and x.rank else x.flatten()
     for shift, axis in zip(shifts, axes or [0], strict=True):
         size = x.shape[axis]
-        if not same(size, 0):
+        if same(size, 0):
+            continue
+        if isinstance(size, int) and isinstance(shift, int):
+            once = x.unsqueeze(x.axis(axis))
+            twice = once.broadcast(replaced(once.shape, x.axis(axis), 2))
+            x = twice.reshape(replaced(x.shape, axis, 2 * size)).slice(axis, -shift % size, size)
+        else:
             x = x.take(axis, (x.builder.iota([size]) + (size - shift % size)).rem(size))
     return x.reshape(out.shape)
 

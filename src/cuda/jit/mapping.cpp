@@ -228,6 +228,7 @@ std::vector<Mapping> along_columns(const Program& program, const Workload& work,
 
 std::vector<Mapping> along_rows(const Program& program, const Workload& work,
                                 const Target& target) {
+  constexpr size_t kMostUnbranched = 128;  // Instructions.
   const auto [rows, columns, busy] = work;
   const int widest = widest_run(program, extent(program.row));
   std::vector<Mapping> found;
@@ -258,7 +259,10 @@ std::vector<Mapping> along_rows(const Program& program, const Workload& work,
     found.push_back({false, width, team, team > 1 || slots > 2 * work.busy ? 256 : 128});
   };
   const std::optional<int> branching = width_for_branches(program, widest);
-  if (branching > 1) with(*branching, 8, 0);
+  if (branching && (*branching > 1 || program.code.size() > kMostUnbranched)) {
+    with(*branching, 8, 0);
+    if (program.code.size() > kMostUnbranched) return found;
+  }
   // Narrow runs keep too few bytes in flight, which shows once threads come in waves.
   if (program.column_shape.empty() && rows / widest > 4 * busy) with(widest_run(program), 8, 0);
   // A sweep is long enough that more threads can pay for narrower loads.
