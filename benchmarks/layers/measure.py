@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Callable, Iterable
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -84,6 +84,13 @@ def shortfall(record: Record) -> str:
         "slow to build": record["build_seconds"] > 10,
     }
     return ", ".join(name for name, is_found in faults.items() if is_found)
+
+
+def mean_gain(records: Iterable[Record]) -> float:
+    """The geometric mean of eager's time over the engine's."""
+    return geometric_mean(
+        [x["eager_us"] / x["time_us"] for x in records if x.get("time_us")] or [1]
+    )
 
 
 def line(name: str, record: Record) -> str:

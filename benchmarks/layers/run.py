@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import geometric_mean
 
 import torch
 
 from benchmarks import layers
 from benchmarks.layers.layer import Layer
-from benchmarks.layers.measure import Built, line, shortfall
+from benchmarks.layers.measure import Built, line, mean_gain, shortfall
 from benchmarks.layers.named import LAYERS
 from benchmarks.layers.sweep import FAMILIES, Draw
 from benchmarks.results import Record, tidy
@@ -120,11 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if path:
             path.write_text(json.dumps(tidy(stored | records), sort_keys=True, indent=1) + "\n")
 
-    gains = [x["eager_us"] / x["time_us"] for x in records.values() if x.get("time_us")]
-    if gains:
-        print(
-            f"\nThe geometric mean of {len(gains)} layers is {geometric_mean(gains):.2f}x eager's."
-        )
+    print(f"\nIn the geometric mean, {mean_gain(records.values()):.2f} times as fast as eager.")
     losers = [line(name, record) for name, record in records.items() if shortfall(record)]
     print(f"{len(losers)} of {len(records)} fall short.", *losers, sep="\n")
     return 1 if losers else 0
