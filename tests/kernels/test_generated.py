@@ -197,7 +197,7 @@ def test_rows_start_anywhere_within_a_run(name, dtype, device):
         assert_matches(compiled, model, draw(columns))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_concatenation_of_many_parts(seed, device):
     draw = random.Random(seed)
     unit, axis = draw.choice([1, 2, 8]), draw.choice([0, 1, 1])
@@ -207,7 +207,8 @@ def test_a_concatenation_of_many_parts(seed, device):
     parts = [torch.randn([size, 24] if axis == 0 else [17, size]) for size in sizes]
 
     def join(*parts):
-        return torch.cat([x.flip(0) * 2 if i % 3 else x for i, x in enumerate(parts)], axis).relu()
+        changed = [x.flip(0) * 2 if i % 3 else x for i, x in enumerate(parts)]
+        return torch.cat(changed if seed % 2 == 0 else parts, axis).relu()
 
     check(join, parts, device, torch.float16, exact=True, optimization_level=2)
 

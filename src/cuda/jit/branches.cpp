@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/jit/generators.h"
+
 namespace cupola::cuda {
 namespace {
 
@@ -24,28 +26,54 @@ class BranchPrinter {
     std::ranges::sort(needed);
     for (int i : needed) {
       printer_.declare(i);
-      if (is_branch_[i]) {
-        branch(i, known);
-      } else {
+      if (!is_branch_[i]) {
         printer_.assign(i);
+      } else if (is_one_load(i)) {
+        load(i, known);
+      } else {
+        branch(i, known, [&](int arm) { compute(i, arm, known); });
       }
       known[i] = true;
     }
   }
 
  private:
-  void branch(int select, const std::vector<bool>& known) {
+  void branch(int select, const std::vector<bool>& known, const std::function<void(int)>& take) {
     const std::vector<int>& operands = program_.code[select].operands;
-    const auto arm = [&](int chosen) {
-      print({chosen}, known);
-      printer_.for_lanes(printer_.varies_by_lane(select), [&] {
-        out_.line("{} = {};", printer_.value(select), printer_.value(chosen));
-      });
-    };
     out_.block("", [&] {
       print({operands[0]}, known);
-      out_.block(fmt::format("if ({})", printer_.value(operands[0])), [&] { arm(operands[1]); });
-      out_.block("else", [&] { arm(operands[2]); });
+      out_.block(fmt::format("if ({})", printer_.value(operands[0])), [&] { take(operands[1]); });
+      out_.block("else", [&] { take(operands[2]); });
+    });
+  }
+
+  void compute(int select, int arm, const std::vector<bool>& known) {
+    print({arm}, known);
+    printer_.for_lanes(printer_.varies_by_lane(select),
+                       [&] { out_.line("{} = {};", printer_.value(select), printer_.value(arm)); });
+  }
+
+  /// Whether each way through a tree ends in one access to memory.
+  [[nodiscard]] bool is_one_load(int i) const {
+    const std::vector<int>& operands = program_.code[i].operands;
+    if (is_branch_[i]) return is_one_load(operands[1]) && is_one_load(operands[2]);
+    return is_plain_load(program_, i) && (extent(program_.lane) == 1 || printer_.loads_run(i));
+  }
+
+  /// Only the address is found in branches, so the threads of a warp wait for memory together.
+  void load(int select, const std::vector<bool>& known) {
+    const std::function<void(int)> locate = [&](int i) {
+      if (is_branch_[i]) return branch(i, known, locate);
+      out_.line("from = or_zeros({});", printer_.locate_run(i));
+    };
+    out_.block("", [&] {
+      out_.line("const {}* from;", program_.code[select].dtype);
+      locate(select);
+      if (printer_.varies_by_lane(select)) {
+        out_.line("load_widened({}, from, true);", printer_.variable(select));
+      } else {
+        out_.line("{} = widen(*from);", printer_.variable(select));
+      }
     });
   }
 

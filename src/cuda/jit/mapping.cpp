@@ -162,7 +162,7 @@ int64_t stash_bytes(const Program& program, const Mapping& mapping) {
 /// Blocks or clusters that hold whole rows in shared memory, and so read them just once.
 std::vector<Mapping> in_stashes(const Program& program, const Workload& work, int width,
                                 const Target& target, const Bindings& usual) {
-  constexpr int64_t kLeastBytes = 16 << 10, kReservedBytes = 10 << 10, kBurstBytes = 128;
+  constexpr int64_t kLeastBytes = 16 << 10, kReservedBytes = 10 << 10, kBurstBytes = 64;
   const std::vector<int> loads = reduced_loads(program);
   const int64_t columns = extent(program.column).range().max;
   if (loads.empty() || columns != columns_to_keep(program, work)) return {};
@@ -185,13 +185,13 @@ std::vector<Mapping> in_stashes(const Program& program, const Workload& work, in
         const int64_t bytes = stash_bytes(program, mapping);
         if (bytes > target.shared_bytes - kReservedBytes) continue;
         const double misfit = std::abs(std::log2(static_cast<double>(bytes) / ideal_bytes));
-        by_misfit.emplace(misfit + 0.5 * std::log2(side_by_side / slots), mapping);
+        by_misfit.emplace(misfit + std::log2(side_by_side / slots), mapping);
       }
     }
   }
   std::vector<Mapping> found;
   for (const auto& [misfit, mapping] : by_misfit) {
-    if (found.size() < (side_by_side > 1 ? 12 : 6)) found.push_back(mapping);
+    if (found.size() < 6) found.push_back(mapping);
   }
   return found;
 }

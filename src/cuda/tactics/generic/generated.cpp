@@ -41,7 +41,7 @@ Subgraph arrange(const Region& region, Emitter& emitter) {
 /// Adds the splits of a region of reductions whose blocks leave much of the GPU idle, and allows
 /// for that in the estimates of the `unsplit` proposals.
 void add_splits(const Problem& problem, const Program& program, std::vector<Proposal>& unsplit) {
-  constexpr int64_t kShortestPart = 32;
+  constexpr int64_t kShortestPart = 32, kHalvesASector = 16;
   constexpr double kLoneBlockSpeedup = 2;  // Over its multiprocessor's share of the bandwidth.
   const int64_t multiprocessors = problem.target.multiprocessors;
   const int64_t rows = extent(program.row).evaluate(problem.usual);
@@ -53,9 +53,13 @@ void add_splits(const Problem& problem, const Program& program, std::vector<Prop
   double lost = roofline(problem) * (1 / (kLoneBlockSpeedup * share) - 1);
   if (rows == 0 || columns < 2 * kShortestPart) return;
   const Ints around = around_split(problem);
-  // A row that lies in pieces is slow to sweep, unless it is held on chip.
+  // A row that lies in pieces is slow to sweep, unless it is held on chip and fills its sectors.
   const bool is_in_pieces = around[2] > 1 && around[1] < columns;
-  if (is_in_pieces && !likeliest.is_streaming) lost = std::max(lost, 0.) + roofline(problem);
+  const auto is_slow = [&] {
+    const int64_t side_by_side = columns / around[1] * likeliest.slots();
+    return !likeliest.is_streaming || side_by_side < kHalvesASector;
+  };
+  if (is_in_pieces && is_slow()) lost = std::max(lost, 0.) + roofline(problem);
   if (around[1] < 2 * kShortestPart || lost < 0.5 * kLaunchMicroseconds) return;
 
   const auto reductions = std::ranges::count(problem.region.graph.nodes, Op::reduce, &Node::op);
