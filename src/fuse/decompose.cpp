@@ -68,6 +68,7 @@ std::optional<Value> untangled(Builder& b, const Node& reshape) {
 Graph decompose(const Graph& graph) {
   return rewrite(graph, [](Rewriter& b, const Node& node) -> std::optional<Value> {
     if (node.op == Op::overwrite) return node.operands[1];
+    if (node.op == Op::unpack) return b.cast(node.operands[0], node.type.dtype);
     if (node.op == Op::concat) return concat_as_tree(b, node.operands, node.integer("axis"));
     if (node.op == Op::reshape) return untangled(b, node);
     if (node.op == Op::scatter) return apart_from_base(b, node);

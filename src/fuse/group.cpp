@@ -30,12 +30,34 @@ struct Read {
   auto operator<=>(const Read&) const = default;
 };
 
+/// For each value, whether all that follows from it is quantised before it meets the result of a
+/// later anchor or reduction, or anything but scalar work.
+std::vector<bool> ending_narrow(const Graph& graph, const std::vector<Values>& users) {
+  Values last_head(graph.size(), kNone);
+  for (Value value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    for (Value operand : node.operands)
+      last_head[value] = std::max(last_head[value], last_head[operand]);
+    if (node.op == Op::reduce || category(node.op) == Category::anchor) last_head[value] = value;
+  }
+  std::vector<bool> ends(graph.size());
+  for (Value value = graph.size() - 1; value >= 0; --value) {
+    ends[value] =
+        graph[value].op == Op::quantize || std::ranges::all_of(users[value], [&](Value user) {
+          return user != kResult && category(graph[user].op) == Category::scalar &&
+                 last_head[user] == last_head[value] && ends[user];
+        });
+  }
+  return ends;
+}
+
 class Grouping {
  public:
   Grouping(const Graph& graph, const Values& stored)
       : graph_(graph),
         users_(users_of(graph)),
         constants_(constants_of(graph)),
+        ends_narrow_(ending_narrow(graph, users_)),
         stored_(stored.begin(), stored.end()),
         group_of_(graph.size(), kNone),
         latest_(graph.size(), kNone),
@@ -76,10 +98,19 @@ class Grouping {
     for (Value operand : node.operands) latest = std::max(latest, latest_[operand]);
     if (latest != kNone && can_follow(value, latest)) {
       join(value, latest);
+    } else if (sweeps_like_last_group(node)) {
+      join(value, static_cast<int>(groups_.size()) - 1);
     } else if (node.op == Op::reduce || category(node.op) == Category::anchor) {
       start_group(value);
     }
     latest_[value] = std::max(latest, group_of_[value]);
+  }
+
+  /// As the greatest of a row does after its least.
+  [[nodiscard]] bool sweeps_like_last_group(const Node& node) const {
+    const int last = static_cast<int>(groups_.size()) - 1;
+    return node.op == Op::reduce && last >= 0 && has_room(last) && head(last).op == Op::reduce &&
+           head(last).operands == node.operands && head(last).sizes("axes") == node.sizes("axes");
   }
 
   /// Whether `value` can be computed in `group`, the latest that it depends on.
@@ -105,16 +136,18 @@ class Grouping {
   [[nodiscard]] bool is_at_hand(Value value, int group) const {
     const Node& node = graph_[value];
     if (!is_repeated(graph_, node)) return group_of_[value] == group;
-    if (is_anchored(group)) return widens_briefly(value) && group_of_[node.operands[0]] == group;
+    if (is_anchored(group)) {
+      return node.op == Op::cast && group_of_[node.operands[0]] == group &&
+             (ends_narrow_[value] || widens_briefly(value));
+    }
     const bool keeps_place =
         node.op == Op::cast || (node.op == Op::broadcast && node.type.shape == swept_shape(group));
     return keeps_place && is_at_hand(node.operands[0], group);
   }
 
-  /// Whether `value` is a cast that only meets constants before it is cast back, as in a 16-bit
+  /// Whether the cast `value` only meets constants before it is cast back, as in a 16-bit
   /// batch norm. Other wide work stays out of an anchor's group, which might have to store it wide.
   [[nodiscard]] bool widens_briefly(Value value) const {
-    if (graph_[value].op != Op::cast) return false;
     const DType narrow = graph_[graph_[value].operands[0]].type.dtype;
     while (users_[value].size() == 1 && users_[value][0] != kResult) {
       const Node& user = graph_[users_[value][0]];
@@ -172,6 +205,8 @@ class Grouping {
     if (graph_[value].op == Op::copy) return false;  // It is there to be stored.
     const int group = reads.begin()->group;
     if (reads.rbegin()->group != group || !has_room(group) || is_tangled(value)) return false;
+    // Each tile of the product would quantise its rows again.
+    if (graph_[value].op == Op::quantize && head(group).op == Op::matmul) return false;
     if (head(group).op == Op::scatter) {
       // To work in place, it must not read what it is writing.
       const Value base = base_of(graph_, head(group));
@@ -223,7 +258,7 @@ class Grouping {
 
   const Graph& graph_;
   const std::vector<Values> users_;
-  const std::vector<bool> constants_;
+  const std::vector<bool> constants_, ends_narrow_;
   const std::set<Value> stored_;
   std::vector<Group> groups_;
   std::vector<int> group_of_;

@@ -20,8 +20,8 @@ bool sweeps_columns(const Node& node) {
 
 /// Whether a 16-bit operand's rounding can change the result by more than a rounding.
 bool sees_rounding(Op op) {
-  return info(op).typing == Typing::predicate || op == Op::cast || op == Op::rem ||
-         op == Op::floor || op == Op::ceil || op == Op::round || op == Op::trunc;
+  return info(op).typing == Typing::predicate || op == Op::cast || op == Op::quantize ||
+         op == Op::rem || op == Op::floor || op == Op::ceil || op == Op::round || op == Op::trunc;
 }
 
 Scalar zero(DType dtype) { return is_float(dtype) ? Scalar(0.0) : Scalar(int64_t{0}); }
@@ -295,8 +295,11 @@ class Lowering {
       in_x = window_source(node);
       in_x.back() = group * shape(y).back() + in_y.back();
     }
-    const int left = padded(x, in_x, {}, zero(dtype));
-    return apply(Op::mul, dtype, {left, at(y, in_y, {})});
+    std::vector factors{padded(x, in_x, {}, zero(dtype)), at(y, in_y, {})};
+    if (is_narrow(graph_[x].type.dtype)) {
+      for (int& factor : factors) factor = apply(Op::cast, dtype, {factor});
+    }
+    return apply(Op::mul, dtype, std::move(factors));
   }
 
   const Graph& graph_;

@@ -33,9 +33,10 @@ class Inference {
     if (node_.op == Op::scatter) return scatter();
     if (node_.op == Op::nms) return nms();
     if (node_.op == Op::roi_align) return roi_align();
-    expect(count() > 1 && in(0).dtype == in(1).dtype, "operands of one dtype");
-    if (node_.op == Op::matmul) return {in(0).dtype, matmul()};
-    return {in(0).dtype, node_.op == Op::convolution ? convolution() : attention()};
+    expect(count() > 1 && in(1).dtype == (is_narrow(in(0).dtype) ? DType::i8 : in(0).dtype),
+           "operands of one dtype, or eight bits by signed ones");
+    if (node_.op == Op::attention) return {in(0).dtype, attention()};
+    return {product_type(in(0).dtype), node_.op == Op::matmul ? matmul() : convolution()};
   }
 
  private:
@@ -78,7 +79,12 @@ class Inference {
     const Typing typing = info(node_.op).typing;
     expect(typing != Typing::floating || is_float(last.dtype), "floats");
     expect(typing != Typing::integral || !is_float(last.dtype), "integers");
-    if (node_.op == Op::cast) return {node_.type.dtype, last.shape};
+    const DType given = last.dtype, named = node_.type.dtype;
+    expect(node_.op != Op::quantize || (is_float(given) && is_narrow(named)), "floats to narrow");
+    expect(node_.op != Op::unpack || (is_narrow(given) && is_float(named)), "narrow to floats");
+    if (node_.op == Op::cast || node_.op == Op::quantize || node_.op == Op::unpack) {
+      return {named, last.shape};
+    }
     return {typing == Typing::predicate ? DType::boolean : last.dtype, last.shape};
   }
 

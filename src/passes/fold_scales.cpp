@@ -14,12 +14,19 @@ struct Chain {
   std::vector<std::pair<Op, Value>> steps = {};
 };
 
+/// Whether a node makes floats of a product of integers, whose weights can take no scale.
+bool is_integer_layer(const Graph& graph, const Node& node) {
+  if (node.op != Op::cast || node.type.dtype != DType::f32) return false;
+  const Node& sums = graph[node.operands[0]];
+  return (sums.op == Op::convolution || sums.op == Op::matmul) && sums.type.dtype == DType::i32;
+}
+
 /// The longest chain from each layer, by its last value.
 std::map<Value, Chain> find_chains(const Graph& graph) {
   const std::vector<Values> users = users_of(graph);
   const std::vector<bool> constants = constants_of(graph);
   const auto is_layer = [&](const Node& node) {
-    if (node.op != Op::convolution && node.op != Op::matmul) return false;
+    if (node.op != Op::convolution && node.op != Op::matmul) return is_integer_layer(graph, node);
     // Scaling weights that something else reads would store them twice.
     const Value weights = node.operands[1];
     return (node.op == Op::convolution || graph[weights].type.rank() == 2) &&
@@ -135,7 +142,9 @@ Graph fold_scales(const Graph& graph, const PassContext& context) {
     const bool is_exact = !affine.scale && (affine.shift == affine.own_bias || !is_half(stored));
 
     Value result = affine.layer;
-    if (is_exact || assume(b, context, folds_well(b, affine, stored))) {
+    if (is_integer_layer(graph, graph[found->second.layer])) {
+      result = with_vector(b, Op::mul, result, affine.scale);
+    } else if (is_exact || assume(b, context, folds_well(b, affine, stored))) {
       if (affine.scale) result = scaled_layer(b, b[affine.layer], *affine.scale);
     } else if (is_half(stored)) {
       return std::nullopt;  // Each step then stays, with the rounding that it has in eager.

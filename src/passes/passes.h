@@ -42,8 +42,27 @@ Graph merge_equal_values(const Graph& graph, const PassContext& context);
 /// epilogue sits directly on its anchor.
 Graph sink_views(const Graph& graph, const PassContext& context);
 
+/// Makes one `quantize` of a rounding, a clamp and a cast, and removes the zero points that it can.
+Graph recognize_quantization(const Graph& graph, const PassContext& context);
+
+/// Has a layer whose input and weights are both dequantised multiply the integers themselves, and
+/// scale its sums.
+Graph multiply_integers(const Graph& graph, const PassContext& context);
+
+/// Takes a max pool above the dequantising of its input, so that it compares the integers.
+Graph pool_integers(const Graph& graph, const PassContext& context);
+
+/// Has the other layers, and gathers, dequantise their weights in each call, where those would be
+/// folded into floats.
+Graph keep_weights_narrow(const Graph& graph, const PassContext& context);
+
+/// Gives each reader of a dequantised value a copy of that arithmetic to fuse, so that only the
+/// narrow value is stored.
+Graph dequantize_in_readers(const Graph& graph, const PassContext& context);
+
 /// Folds a constant scale for each channel into the weights before it, and adds up the constant
-/// shifts. That is all there is to batch norm at inference.
+/// shifts. That is all there is to batch norm at inference. After integer weights, the scales
+/// only become one.
 Graph fold_scales(const Graph& graph, const PassContext& context);
 
 /// Moves a linear layer below the sum or mean that follows it, where it has fewer rows to multiply,

@@ -26,6 +26,10 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(drop_idle_masks),
     CUPOLA_PASS(sink_views),
     CUPOLA_PASS(simplify),
+    CUPOLA_PASS(recognize_quantization),
+    CUPOLA_OPTIONAL_PASS(multiply_integers),
+    CUPOLA_PASS(pool_integers),
+    CUPOLA_PASS(keep_weights_narrow),
     CUPOLA_PASS(merge_equal_values),  // Siblings are found by their common operand.
     CUPOLA_OPTIONAL_PASS(fold_scales),
     CUPOLA_OPTIONAL_PASS(merge_parallel_convolutions),
@@ -37,6 +41,7 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(merge_equal_values),
     CUPOLA_PASS(gather_siblings),
     CUPOLA_PASS(store_aligned),
+    CUPOLA_PASS(dequantize_in_readers),  // Last, as merging equal values would undo it.
 };
 #undef CUPOLA_PASS
 #undef CUPOLA_OPTIONAL_PASS

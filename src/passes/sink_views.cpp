@@ -80,7 +80,15 @@ class Sinker {
       const bool stays = source == operand || tangle_under(b_.graph(), operand) > kMostTangle;
       view = stays ? nullptr : &b_[operand];
     }
-    return view;
+    // What applies a statistic of rows keeps their shape, and can then share the reduction's
+    // kernel.
+    const auto is_later_statistic = [&](Value operand) {
+      const Node& spread = b_[operand];
+      return spread.op == Op::broadcast && spread.operands[0] > latest &&
+             is_computed(spread.operands[0]);
+    };
+    const bool only_regroups = view && view->op == Op::reshape && view->operands[0] == latest;
+    return only_regroups && std::ranges::any_of(node.operands, is_later_statistic) ? nullptr : view;
   }
 
   /// A norm with its axes in the order that its operand has in memory, if only so are its rows

@@ -31,10 +31,24 @@ bool is_unstable(const Node& node) {
     case Op::floor:
     case Op::ceil:
     case Op::round:
+    case Op::quantize:
     case Op::trunc: return true;
     case Op::cast: return !is_float(node.type.dtype);
     default: return info(node.op).typing == Typing::predicate;
   }
+}
+
+/// Whether a region has integer products, and no sum of floats whose order could change a rounding.
+bool has_exact_sums(const Graph& region) {
+  const auto sums_floats = [](const Node& node) {
+    return (category(node.op) == Category::anchor || node.op == Op::reduce) &&
+           is_float(node.type.dtype);
+  };
+  const auto is_product = [](const Node& node) {
+    return node.op == Op::matmul || node.op == Op::convolution;
+  };
+  return std::ranges::any_of(region.nodes, is_product) &&
+         std::ranges::none_of(region.nodes, sums_floats);
 }
 
 }  // namespace
@@ -43,7 +57,8 @@ bool agrees(const Graph& region, const Samples& candidate, const Samples& refere
   const auto has_floats = [](const Node& node) { return is_float(node.type.dtype); };
   if (std::ranges::none_of(region.nodes, has_floats)) return candidate == reference;
   const double slight = tolerance(region);
-  const double gross_share = std::ranges::any_of(region.nodes, is_unstable) ? 0.02 : 0;
+  const double gross_share =
+      std::ranges::any_of(region.nodes, is_unstable) && !has_exact_sums(region) ? 0.02 : 0;
   for (size_t output = 0; output < reference.size(); ++output) {
     const std::vector<double>&want = reference[output], &got = candidate[output];
     const auto count = static_cast<double>(want.size());

@@ -48,7 +48,11 @@ bool Emitter::is_weight(Value value) const {
   const auto [graph, leaves] = extract(graph_, {value}, is_input);
   // An index that may be out of range is checked in a call, where it can be reported.
   const bool may_fault = std::ranges::find(graph.nodes, Op::gather, &Node::op) != graph.nodes.end();
-  return symbols_of(graph).empty() && !may_fault && std::ranges::all_of(leaves, [&](Value leaf) {
+  const bool widens = std::ranges::any_of(graph.nodes, [&part = graph](const Node& node) {
+    return node.op == Op::cast && is_narrow(part[node.operands[0]].type.dtype);
+  });
+  return symbols_of(graph).empty() && !may_fault && !widens &&
+         std::ranges::all_of(leaves, [&](Value leaf) {
            return problem_.region.inputs[graph_[leaf].integer("index")] == Storage::weight;
          });
 }

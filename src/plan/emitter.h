@@ -35,6 +35,7 @@ class Emitter {
   /// On a copy of the region's graph, with the same numbering, for tactics to add to.
   Builder& builder() { return builder_; }
   [[nodiscard]] const Graph& graph() const { return graph_; }
+  /// Whether it can be computed at load. Narrow weights are widened only in a call.
   [[nodiscard]] bool is_weight(Value value) const;
   /// Whether it is a view of a weight in the model's own memory, which is best read as it lies.
   [[nodiscard]] bool is_live(Value value) const;

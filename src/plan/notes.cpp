@@ -44,7 +44,7 @@ void note_work(Note& note, const Graph& region) {
     if (flops == 0) continue;
     note.flops = note.flops + flops;
     const bool is_tf32 = node.type.dtype == DType::f32 && node.integer("tf32") != 0;
-    note.arithmetic = is_tf32 ? "tf32" : format_as(node.type.dtype);
+    note.arithmetic = is_tf32 ? "tf32" : format_as(region[node.operands[1]].type.dtype);
   }
   for (Value input : region.inputs) {
     note.bytes = note.bytes + elements_read(region, input) * size_of(region[input].type.dtype);

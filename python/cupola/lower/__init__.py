@@ -15,6 +15,7 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     padding,
     pointwise,
     pooling,
+    quantization,
     recurrent,
     reductions,
     resize,

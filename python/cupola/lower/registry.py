@@ -51,9 +51,9 @@ def lowers_complex(*ops: OpOverload) -> Callable[[_F], _F]:
     return _registers(_COMPLEX_LOWERINGS, ops)
 
 
-def lowers_named(name: str) -> Callable[[_F], _F]:
-    """The same, for an op of a package that may not be installed."""
-    return _registers(_NAMED_LOWERINGS, [name])
+def lowers_named(*names: str) -> Callable[[_F], _F]:
+    """The same, for ops of a package that may not be installed."""
+    return _registers(_NAMED_LOWERINGS, names)
 
 
 def _registers(table: dict[Any, Lowering], ops: Sequence[object]) -> Callable[[_F], _F]:

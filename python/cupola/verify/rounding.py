@@ -21,6 +21,8 @@ _SUMS = {
     *("std", "sum", "var"),
 }
 _CHOICES = {"argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk"}
+_QUANTIZERS = ("quantize_", "fake_quantize_")
+_SPREAD_OF_SUMS = 1e-5  # How far long float32 sums differ when their order does.
 _FUSED_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
 
@@ -112,6 +114,10 @@ class Shaken(TorchDispatchMode):  # type: ignore[no-untyped-call]
             return op(*args, **kwargs)
         if name in _CHOICES and self._can_shake(args[0]):
             return self._choose(op, args, kwargs)
+        if name.startswith(_QUANTIZERS) and self._can_shake(args[0]):
+            # What lies this near to a tie may round either way.
+            noise = self._uniform(args[0], 1 - _SPREAD_OF_SUMS, 1 + _SPREAD_OF_SUMS)
+            return op(args[0] * noise, *args[1:], **kwargs)
         is_product = name.startswith("conv") or name in _MATMULS | _RECURRENT | _FUSED_LAYERS
         if is_product or name == "scaled_dot_product_attention":
             if self._narrow:  # A fourth operand would be a mask or a setting.

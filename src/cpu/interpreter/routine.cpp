@@ -102,6 +102,13 @@ class Translator {
     return add({Kind::apply, compute_type(to), {value}, kernels_.cast(dtype(value), to)});
   }
 
+  int quantize(int value, DType to) {
+    const DType from = dtype(value);
+    const int above =
+        apply(Op::max, {apply(Op::round, {value}), constant(identity(Op::max, to), from)});
+    return cast(apply(Op::min, {above, constant(identity(Op::min, to), from)}), to);
+  }
+
   /// Sums floats as doubles, so that the error does not grow with the length of a row.
   int reduce(Op op, int value) {
     const DType held = dtype(value), wide = op == Op::add && is_float(held) ? DType::f64 : held;
@@ -214,6 +221,7 @@ class Translator {
       case Instruction::Kind::bind: return bind(at.position, operands[0], at.guards);
       case Instruction::Kind::apply: break;
     }
+    if (at.op == Op::quantize) return quantize(operands[0], at.dtype);
     return at.op == Op::cast ? cast(operands[0], at.dtype) : apply(at.op, std::move(operands));
   }
 

@@ -1,0 +1,165 @@
+#include <cmath>
+
+#include "ir/analysis.h"
+#include "passes/dequantized.h"
+#include "passes/guards.h"
+
+namespace cupola {
+namespace {
+
+struct Bounds {
+  double low, high;
+
+  static Bounds of(DType narrow) {
+    return narrow == DType::u8 ? Bounds{0, 255} : Bounds{-128, 127};
+  }
+  [[nodiscard]] bool contains(const Bounds& other) const {
+    return low <= other.low && other.high <= high;
+  }
+};
+
+/// round(real) + zero, clamped to whole bounds.
+struct Rounding {
+  Value real;
+  std::optional<Value> zero;
+  Bounds bounds;
+};
+
+/// The number throughout `value`, if it is a whole one that every float holds.
+std::optional<double> small_integer(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  std::optional<double> number;
+  if (node.op == Op::literal) {
+    number = std::visit([](auto scalar) { return static_cast<double>(scalar); }, node.scalar());
+  } else if (node.op == Op::cast || is_unpadded_view(node)) {
+    number = small_integer(graph, node.operands[0]);
+  }
+  const DType dtype = node.type.dtype;
+  const Bounds held = is_narrow(dtype) ? Bounds::of(dtype) : Bounds{-256, 256};
+  const bool is_kept = number && dtype != DType::boolean && *number == std::round(*number) &&
+                       held.contains({*number, *number});
+  return is_kept ? number : std::nullopt;
+}
+
+class Recognizer {
+ public:
+  Recognizer(const Graph& graph, const PassContext& context)
+      : graph_(graph), context_(context), constants_(constants_of(graph)) {}
+
+  std::optional<Value> operator()(Rewriter& b, const Node& node) {
+    if (node.op == Op::sub && widens(b.graph(), b[node.operands[0]])) return dequantize(b, node);
+    if (node.op != Op::cast || !is_narrow(node.type.dtype)) return std::nullopt;
+    const std::optional<Rounding> rounding = find_rounding(b, graph_[b.current()]);
+    if (!rounding) return std::nullopt;
+    const Value result = quantize(b, *rounding, node.type.dtype);
+    roundings_.emplace(result, *rounding);
+    return result;
+  }
+
+ private:
+  /// Of a value of the old graph. A symmetric scheme often keeps a tensor of zero points.
+  bool is_zero(Rewriter& b, Value old) {
+    if (const auto number = small_integer(graph_, old)) return *number == 0;
+    const Value source = look_through_views(graph_, old);
+    if (!constants_[source]) return false;
+    const Value points = b.mapped(source);
+    if (!zeros_.contains(source)) {
+      zeros_[source] = assume(b, context_, b.add(Op::eq, {points, b.literal(0, b.type(points))}));
+    }
+    return zeros_[source];
+  }
+
+  /// The new value of `scaled`, or of an earlier product of the same tensor by an equal constant.
+  /// Some toolkits give each layer a scale of its own for an input that they share.
+  Value shared(Rewriter& b, Value scaled) {
+    const Node& product = graph_[scaled];
+    const Value own = b.mapped(scaled);
+    if (product.op != Op::mul || constants_[scaled]) return own;
+    const Value source = look_through(graph_, product.operands[1], is_unpadded_view);
+    if (!constants_[source] || graph_[source].op == Op::literal ||
+        graph_[source].type.elements() != 1) {
+      return own;
+    }
+    const auto scale_of = [&](Value each) { return compact(b, b[each].operands[1]); };
+    const Value first = first_scalings_.try_emplace(product.operands[0], own).first->second;
+    const bool is_equal =
+        first == own || assume(b, context_, b.add(Op::eq, {scale_of(first), scale_of(own)}));
+    return is_equal ? first : own;
+  }
+
+  /// What a cast of the old graph is given, if that is whole and in range.
+  std::optional<Rounding> find_rounding(Rewriter& b, const Node& cast) {
+    const Node& upper = graph_[cast.operands[0]];
+    if (upper.op != Op::min || graph_[upper.operands[0]].op != Op::max) return std::nullopt;
+    const Node& lower = graph_[upper.operands[0]];
+    const auto low = small_integer(graph_, lower.operands[1]),
+               high = small_integer(graph_, upper.operands[1]);
+    if (!low || !high || !Bounds::of(cast.type.dtype).contains({*low, *high})) return std::nullopt;
+
+    const Node& whole = graph_[lower.operands[0]];
+    const Node& round = whole.op == Op::add ? graph_[whole.operands[0]] : whole;
+    if (round.op != Op::round) return std::nullopt;
+    Rounding rounding{shared(b, round.operands[0]), std::nullopt, {*low, *high}};
+    if (whole.op != Op::add || is_zero(b, whole.operands[1])) return rounding;
+    const Node& points = graph_[look_through_views(graph_, whole.operands[1])];
+    const bool is_whole =
+        small_integer(graph_, whole.operands[1]) ||
+        (points.op == Op::cast && !is_float(graph_[points.operands[0]].type.dtype));
+    rounding.zero = b.mapped(whole.operands[1]);
+    return is_whole ? std::optional(rounding) : std::nullopt;
+  }
+
+  /// For a value that is clamped at zero anyway.
+  static Value without_relu(Builder& b, Value scaled) {
+    if (b[scaled].op != Op::mul) return scaled;
+    const Node &relu = b[b[scaled].operands[0]], &scale = b[b[scaled].operands[1]];
+    const bool is_idle = relu.op == Op::max && b[relu.operands[1]].is_literal(0) &&
+                         scale.op == Op::literal && scale.real("value") > 0;
+    return is_idle ? b.add(Op::mul, {relu.operands[0], b[scaled].operands[1]}) : scaled;
+  }
+
+  static Value quantize(Builder& b, const Rounding& rounding, DType dtype) {
+    const auto& [real, zero, bounds] = rounding;
+    Value x = zero              ? b.add(Op::add, {b.add(Op::round, {real}), *zero})
+              : bounds.low == 0 ? without_relu(b, real)
+                                : real;
+    const auto clamp = [&](Op op, double bound, double anyway) {
+      if (bound != anyway) x = b.add(op, {x, b.literal(bound, b.type(x))});
+    };
+    clamp(Op::max, bounds.low, Bounds::of(dtype).low);
+    clamp(Op::min, bounds.high, Bounds::of(dtype).high);
+    return b.add(Op::quantize, {x}, {}, {.dtype = dtype});
+  }
+
+  /// Does without a zero point where it can. One that is added only to be subtracted again need
+  /// not be, if the differences fit eight bits of either signedness.
+  std::optional<Value> dequantize(Rewriter& b, const Node& sub) {
+    if (is_zero(b, graph_[b.current()].operands[1])) return sub.operands[0];
+    const auto found = roundings_.find(b[sub.operands[0]].operands[0]);
+    if (found == roundings_.end()) return std::nullopt;
+    const auto& [real, zero, bounds] = found->second;
+    const std::optional<double> point = small_integer(b.graph(), sub.operands[1]);
+    if (!zero || !point || small_integer(b.graph(), *zero) != point) return std::nullopt;
+    const Bounds shifted{bounds.low - *point, bounds.high - *point};
+    for (DType dtype : {DType::u8, DType::i8}) {
+      if (!Bounds::of(dtype).contains(shifted)) continue;
+      return b.cast(quantize(b, {real, std::nullopt, shifted}, dtype), sub.type.dtype);
+    }
+    return std::nullopt;
+  }
+
+  const Graph& graph_;
+  const PassContext& context_;
+  const std::vector<bool> constants_;
+  std::map<Value, Value> first_scalings_;  ///< The new value of each old one's first product.
+  std::map<Value, bool> zeros_;            ///< By the old graph's values.
+  std::map<Value, Rounding> roundings_;    ///< By the new one's.
+};
+
+}  // namespace
+
+Graph recognize_quantization(const Graph& graph, const PassContext& context) {
+  return rewrite(graph, Recognizer(graph, context));
+}
+
+}  // namespace cupola
