@@ -66,6 +66,7 @@ std::map<std::string, int> flops_a_cycle(const Target& target) {
   const int divisor = target.name.find("GeForce") == std::string::npos ? 1 : 2;
   return {{"f16", rates.f16 / divisor},
           {"bf16", rates.f16 / divisor},
+          {"i8", rates.i8},
           {"tf32", std::max(rates.tf32 / divisor, rates.f32)},
           {"f32", rates.f32},
           {"f64", rates.f64}};

@@ -27,6 +27,7 @@ struct Rates {
   /// which only the libraries use, mma.sync is taken to run as on an A100.
   double mma_share = 1;
   bool are_guessed = false;  ///< From a related architecture, so a report does not cite them.
+  int i8 = 2 * f16;          ///< With 32-bit sums.
 };
 
 struct Hardware {

@@ -7,13 +7,24 @@
 #include "cuda/driver/driver.h"
 
 namespace cupola::cuda {
+namespace {
+
+CUtensorMapDataType data_type_of(const TensorMap& map) {
+  switch (map.dtype) {
+    case DType::u8:
+    case DType::i8: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case DType::i32: return CU_TENSOR_MAP_DATA_TYPE_INT32;
+    case DType::f16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case DType::bf16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    default: return map.rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  }
+}
+
+}  // namespace
 
 MapEncoder::MapEncoder(const TensorMap& map, const Bindings& sizes)
     : operand_(map.operand),
-      dtype_(map.dtype == DType::f16    ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
-             : map.dtype == DType::bf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
-             : map.rounds               ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                        : CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
+      dtype_(data_type_of(map)),
       promotion_(map.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                  : CU_TENSOR_MAP_L2_PROMOTION_NONE),
       box_(map.box.begin(), map.box.end()),

@@ -14,6 +14,8 @@ constexpr auto kAtoms = std::to_array<Atom>({
     {f16, f16, f32, 16, "f16.f16", &Rates::f16, false, true, 16},
     {bf16, bf16, f32, 16, "bf16.bf16", &Rates::f16, false, true},
     {f32, f32, f32, 8, "tf32.tf32", &Rates::tf32, true, false},
+    {i8, i8, i32, 32, "s8.s8", &Rates::i8, false, false, 8},
+    {u8, i8, i32, 32, "u8.s8", &Rates::i8, false, false, 8},
 });
 
 /// The operands of an asm statement, from number `first` on, as a vector.
@@ -65,6 +67,11 @@ const Atom* atom_for(DType operands) {
 const Atom* atom_for(const Node& anchor) {
   const Atom* atom = atom_for(anchor.type.dtype);
   return atom && atom->rounds && anchor.integer("tf32") == 0 ? nullptr : atom;
+}
+
+const Atom* atom_for(const Graph& graph, const Node& anchor) {
+  const DType left = graph[anchor.operands[0]].type.dtype;
+  return is_narrow(left) ? atom_for(left) : atom_for(anchor);
 }
 
 bool has_atom(const Target& target, DType operands) {

@@ -24,10 +24,13 @@ struct Atom {
   int piece_rows = 0;
 };
 
-/// The atom for operands of a type, or null.
+/// The atom for a left operand of a type, or null.
 const Atom* atom_for(DType operands);
-/// The same for a matmul, a convolution or an attention. Float32 has one only if it allows TF32.
+/// The same for a matmul, a convolution or an attention of floats. Float32 has one only if it
+/// allows TF32.
 const Atom* atom_for(const Node& anchor);
+/// Of floats or of eight-bit integers.
+const Atom* atom_for(const Graph& graph, const Node& anchor);
 /// Whether a target's tensor cores take operands of a type.
 bool has_atom(const Target& target, DType operands);
 

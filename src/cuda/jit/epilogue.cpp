@@ -25,6 +25,8 @@ Part lower_results(const Emitter& emitter, const Results& results, int64_t wides
   return part;
 }
 
+bool lies_alike(DType a, DType b) { return a == b || (is_narrow(a) && is_narrow(b)); }
+
 }  // namespace
 
 Epilogue::Epilogue(Part part)
@@ -71,11 +73,11 @@ std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& o
                                          Value anchor) {
   const Type& type = emitter.graph()[outputs[0]].type;
   const Expr columns = type.shape.back();
-  if (compute_type(type.dtype) != DType::f32 || !is_multiple(columns, chunk_of(type.dtype)))
-    return std::nullopt;
+  const bool fits_panels = size_of(compute_type(type.dtype)) == 4 || is_narrow(type.dtype);
+  if (!fits_panels || !is_multiple(columns, chunk_of(type.dtype))) return std::nullopt;
   const Expr rows = type.elements() / columns;
-  Epilogue epilogue(
-      lower_results(emitter, {outputs, 1, 1, rows, columns, {}, anchor}, chunk_of(type.dtype)));
+  Epilogue epilogue(lower_results(emitter, {outputs, 1, 1, rows, columns, {}, anchor},
+                                  panel_columns(type.dtype) / 8));
   const auto& [subgraph, program] = epilogue.part_;
   if (program.can_fault()) return std::nullopt;  // Spare rows run it too.
   epilogue.stored_ = outputs;
@@ -92,7 +94,7 @@ std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& o
     if (subgraph.leaves[x.buffer] == anchor) {
       if (std::exchange(has_sums, true) || !is_in_step || !by_row(i)) return std::nullopt;
       epilogue.supplied_[i] = kSums;
-    } else if (is_in_step && x.dtype == type.dtype && !epilogue.residual_) {
+    } else if (is_in_step && lies_alike(x.dtype, type.dtype) && !epilogue.residual_) {
       epilogue.residual_ = subgraph.leaves[x.buffer];
       epilogue.supplied_[i] = "given[lane]";
     } else if (printer.loads_run(i) && !by_row(i)) {
@@ -198,11 +200,11 @@ std::string Epilogue::print(Instantiation& text, std::string_view name,
     out.block(fmt::format("CUPOLA_DEVICE void load({})", kAt), [&] { assign(before_sums); });
     out.line("CUPOLA_DEVICE f32 start(int lane) const {{ return {}; }}",
              bias_ ? printer.value(*bias_) : "0");
-    out.block(
-        fmt::format("CUPOLA_DEVICE void finish({}, const f32* sums, const f32* given = nullptr, "
-                    "f32* kept = nullptr, bool is_inside = true) const",
-                    kAt),
-        [&] { print_finish(printer, out); });
+    out.line("template <class Sum, class Given = const f32*, class Kept = f32*>");
+    out.block(fmt::format("CUPOLA_DEVICE void finish({}, const Sum* sums, Given given = nullptr, "
+                          "Kept kept = nullptr, bool is_inside = true) const",
+                          kAt),
+              [&] { print_finish(printer, out); });
   });
 }
 

@@ -19,6 +19,12 @@ struct Results {
   int64_t widest_run = 8;  ///< A power of two.
 };
 
+/// The columns of a panel that a staged epilogue writes: a step's bytes, or half as many for a type
+/// of one byte, so that a lane holds 16 columns at most.
+inline int panel_columns(DType result) {
+  return std::min(kStepBytes / static_cast<int>(size_of(result)), 64);
+}
+
 /// A program on a product's sums, with its instructions sorted by when they can run.
 class Epilogue {
  public:

@@ -25,7 +25,8 @@ Program with_zero_rows(Program program, Expr rows) {
   const DType dtype = program.code[result].dtype;
   const auto next = static_cast<int>(program.code.size());
   program.code.push_back({.kind = Kind::inside, .dtype = DType::boolean, .guards = {guard}});
-  program.code.push_back({.kind = Kind::literal, .dtype = dtype, .literal = 0.});
+  program.code.push_back(
+      {.kind = Kind::literal, .dtype = dtype, .literal = identity(Op::add, dtype)});
   program.code.push_back({Kind::apply, dtype, Op::where, {next, result, next + 1}});
   result = next + 2;
   return program;
@@ -80,7 +81,7 @@ std::string print_factor(Instantiation& text, std::string_view name, const Part&
                 [&] { out.line("return {{{}}};", printer.locate_run(result)); });
       return;
     }
-    out.block(fmt::format("CUPOLA_DEVICE void compute({}, f32* values) const", kAt), [&] {
+    out.block(fmt::format("CUPOLA_DEVICE void compute({}, auto* values) const", kAt), [&] {
       for (int i : code) printer.declare(i), printer.assign(i);
       printer.for_lanes(true, [&] { out.line("values[lane] = {};", printer.value(result)); });
     });

@@ -171,8 +171,10 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
     case Kind::apply:
       if (x.op == Op::gelu && is_half(x.dtype))
         return fmt::format("approximate_gelu({})", operands[0]);
-      return fmt::format("op::{}{}({})", x.op, x.op == Op::cast ? fmt::format("<{}>", x.dtype) : "",
-                         fmt::join(operands, ", "));
+      return fmt::format(
+          "op::{}{}({})", x.op,
+          x.op == Op::cast || x.op == Op::quantize ? fmt::format("<{}>", x.dtype) : "",
+          fmt::join(operands, ", "));
     case Kind::bind:
       return fmt::format("checked_index({}, {}, {}, fault)", operands[0],
                          index(extent(x.position), &temporaries), holds);

@@ -94,12 +94,14 @@ struct Remote {
     return {map(shared_address(own_place)), map(own.address())};
   }
 
-  /// Writes four floats `offset` bytes on, and counts them in the barrier.
-  CUPOLA_DEVICE void send(u32 offset, const Run<f32, 4>& values) const {
+  /// Writes four words `offset` bytes on, and counts them in the barrier.
+  template <class T>
+  CUPOLA_DEVICE void send(u32 offset, const Run<T, 4>& values) const {
+    const auto [words] = __builtin_bit_cast(Run<u32, 4>, values);
     asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "
         "[%1];" ::"r"(place + offset),
-        "r"(barrier), "f"(values.at[0]), "f"(values.at[1]), "f"(values.at[2]), "f"(values.at[3])
+        "r"(barrier), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
         : "memory");
   }
 };

@@ -22,13 +22,26 @@ CUPOLA_DEVICE auto wrapping(T x) {
 
 template <class To, class From>
 CUPOLA_DEVICE Wide<To> cast(From x) {
-  if constexpr (is_half<To>) {
+  if constexpr (is_half<To> && sizeof(From) > 1) {
     return widen(narrow<To>(f32(x)));
   } else if constexpr (is_float<From> && sizeof(To) < 4 && !is_same<To, bool>) {
     return To(i64(x));
   } else {
-    return To(x);
+    return Wide<To>(x);
   }
+}
+
+template <class To, class From>
+CUPOLA_DEVICE To quantize(From x) {
+  const f32 real = is_same<From, f32> ? x : ::rint(x);  // Narrowing a double could make a tie.
+  i32 whole;
+  if constexpr (is_same<To, u8>) {
+    asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(whole) : "f"(real));
+  } else {
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(whole) : "f"(real));
+  }
+  __builtin_assume(whole == To(whole));
+  return whole;
 }
 
 /// Never contracted into a sum: softmax's x * scale - max(x * scale) must be exactly zero.

@@ -124,6 +124,14 @@ CUPOLA_DEVICE void store_run(T* to, const Wide<T> (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) pairs.at[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
     *reinterpret_cast<Run<u32, N / 2>*>(to) = pairs;
+  } else if constexpr ((is_same<T, u8> || is_same<T, i8>) && N >= 4) {
+    Run<u32, N / 4> words;
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+      words.at[i / 4] = __byte_perm(__byte_perm(values[i], values[i + 1], 0x40),
+                                    __byte_perm(values[i + 2], values[i + 3], 0x40), 0x5410);
+    }
+    *reinterpret_cast<Run<u32, N / 4>*>(to) = words;
   } else {
     Run<T, N> run;
 #pragma unroll

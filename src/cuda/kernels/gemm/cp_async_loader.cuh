@@ -59,11 +59,11 @@ class Loader {
         }
       } else {
         // With no branch, the loads of several chunks go out together. Spare rows are never stored.
-        f32 values[kChunkElements<T>];
+        Wide<T> values[kChunkElements<T>];
         factor_.compute(batch_, op::min<Index>(row_ + i, rows_ - 1), is_in_depth ? chunk : 0,
                         values);
 #pragma unroll
-        for (f32& value : values) value = is_in_depth ? value : 0;
+        for (auto& value : values) value = is_in_depth ? value : 0;
         store_run(reinterpret_cast<T*>(row + (column() ^ swizzle)), values);
       }
     }

@@ -2,7 +2,7 @@
 
 // How gemm/persistent.cuh stores: a warp takes its sums through the epilogue, and then through
 // panels of its own to TMA, so it never waits for another warp. The weights are so ordered that a
-// lane holds two adjacent chunks of a panel's row, which it writes without bank conflicts.
+// lane holds two adjacent runs of a panel's row, each a chunk or else eight bytes.
 
 #include "gemm/persistent_input.cuh"
 #include "mma/staged_store.cuh"
@@ -10,14 +10,14 @@
 namespace persistent {
 
 /// A product's weights, as in gemm/tma.cuh but interleaved by panels, and what follows its sums.
-/// The epilogue is on chunks of Config::Result, and keeps its first result. Its prefetch() serves
+/// The epilogue is on runs of Config::Result, and keeps its first result. Its prefetch() serves
 /// all rows, and comes kPanelsAhead of its use. With kHasResidual it is given a tensor that lies as
 /// the result does, whose panels arrive while the product is summed.
 template <class LayerConfig, class LayerEpilogue>
 struct Layer {
   using Config = LayerConfig;
   using Epilogue = LayerEpilogue;
-  static constexpr int kPanelColumns = kStepChannels<typename Config::Result>;
+  static constexpr int kPanelColumns = Panel<typename Config::Result, kMmaRows>::kColumns;
 
   Epilogue epilogue;
   const TensorMap &filter, &result, &residual;
@@ -39,11 +39,12 @@ class PanelStore {
                                      : kDown * kAcross % kBuffers == 0);
 
  public:
-  using Buffers = Stage<kMmaRows>[kBuffers];
+  using Buffer = typename Panel::Buffer;
+  using Buffers = Buffer[kBuffers];
   using Accumulator = typename Config::Atom::Accumulator;
   using WarpSums = Accumulator[kDown * Config::kColumns / kMmaColumns];
   /// A lane's part of a panel: two runs in each of two rows.
-  using Values = f32[2][2][kWidth];
+  using Values = Wide<Result>[2][2][kWidth];
 
   /// `corner` is the warp's.
   CUPOLA_DEVICE PanelStore(const Layer& layer, const Sizes<Index>& sizes, const Place& corner,
@@ -94,9 +95,13 @@ class PanelStore {
   static CUPOLA_DEVICE bool is_in_row(Index run) {
     return Config::kResultColumns % Config::kColumns == 0 || run < Config::kResultColumns / kWidth;
   }
-  static CUPOLA_DEVICE Result* chunk_in(Stage<kMmaRows>& buffer, int half, int own) {
-    const u32 place = place_in_stage(fragment_row(), fragment_column() + own);
-    return reinterpret_cast<Result*>(reinterpret_cast<u8*>(buffer.at[8 * half]) + place);
+  static CUPOLA_DEVICE Result* run_in(Buffer& buffer, int half, int own) {
+    // In rows of 64 bytes, chunk c of row r lies at c ^ r / 2 % 4.
+    const u32 row = fragment_row(), chunk = threadIdx.x % 4 ^ row / 2;
+    const u32 place = Panel::kRowsInLine == 1 ? place_in_stage(row, fragment_column() + own)
+                                              : (row * 4 + chunk) * kChunkBytes + own * kWidth;
+    return reinterpret_cast<Result*>(
+        reinterpret_cast<u8*>(buffer.at[8 / Panel::kRowsInLine * half]) + place);
   }
 
   CUPOLA_DEVICE void prefetch(int j) {
@@ -106,7 +111,7 @@ class PanelStore {
     }
   }
 
-  CUPOLA_DEVICE void compute(int i, int j, const Accumulator* sums, Stage<kMmaRows>& buffer,
+  CUPOLA_DEVICE void compute(int i, int j, const Accumulator* sums, Buffer& buffer,
                              Values& values) const {
     CUPOLA_UNROLL for (int half = 0; half < 2; ++half) {
       const auto [column, x, y, image] =
@@ -116,12 +121,12 @@ class PanelStore {
           has_row ? image * sizes_.height * sizes_.width + y * sizes_.y_stride + x * sizes_.x_stride
                   : 0;
       CUPOLA_UNROLL for (int own = 0; own < 2; ++own) {
-        f32 total[kWidth];
+        typename Accumulator::Element total[kWidth];
         CUPOLA_UNROLL for (int e = 0; e < kWidth; ++e) {
           total[e] = sums[(own * kWidth + e) / 2].at[half][e % 2];
         }
         if constexpr (Config::kHasResidual) {
-          load_widened(values[half][own], chunk_in(buffer, half, own), true);
+          load_widened(values[half][own], run_in(buffer, half, own), true);
         }
         const Index run = run_of(j, own);
         runs_[j][own].finish(0, row, is_in_row(run) ? run : 0, total, values[half][own],
@@ -130,11 +135,11 @@ class PanelStore {
     }
   }
 
-  CUPOLA_DEVICE void store(const Place& at, const Values& values, Stage<kMmaRows>& buffer) const {
+  CUPOLA_DEVICE void store(const Place& at, const Values& values, Buffer& buffer) const {
     const Panel panel{buffer};
     if constexpr (!Config::kHasResidual) panel.template acquire<kBuffers>();
     CUPOLA_UNROLL for (int k = 0; k < 4; ++k) {
-      store_run(chunk_in(buffer, k / 2, k % 2), values[k / 2][k % 2]);
+      store_run(run_in(buffer, k / 2, k % 2), values[k / 2][k % 2]);
     }
     panel.store(layer_.result, {at.column, at.x, at.y, at.image});
   }

@@ -46,13 +46,13 @@ CUPOLA_DEVICE void run(u32 index, ImageSizes<typename Config::Index> sizes, cons
 
   // With no branch, and the stores after them, all a thread's loads go out together.
   constexpr int kPixelsEach = (kHeight * kWidth + kThreads - 1) / kThreads;
-  f32 values[kPixelsEach][kChannels];
+  Wide<T> values[kPixelsEach][kChannels];
   CUPOLA_UNROLL for (int i = 0; i < kPixelsEach; ++i) {
     const u32 number = i * kThreads + threadIdx.x;
     const Index pixel = sizes.input_pixel(tile.image, kDown.first_read(tile.y) + number / kWidth,
                                           kAlong.first_read(tile.x) + number % kWidth);
     image.compute(0, op::max<Index>(pixel, 0), 0, values[i]);
-    CUPOLA_UNROLL for (f32& value : values[i]) value = pixel < 0 ? 0 : value;
+    CUPOLA_UNROLL for (auto& value : values[i]) value = pixel < 0 ? 0 : value;
   }
   output.load();
   CUPOLA_UNROLL for (int i = 0; i < kPixelsEach; ++i) {

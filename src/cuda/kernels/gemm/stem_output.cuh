@@ -45,23 +45,25 @@ CUPOLA_DEVICE u32 larger_elements(u32 a, u32 b) {
     asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else if constexpr (is_same<T, bf16>) {
     asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (sizeof(T) == 1) {
+    a = is_same<T, u8> ? __vmaxu4(a, b) : __vmaxs4(a, b);
   } else {
     a = __float_as_uint(op::max(__uint_as_float(a), __uint_as_float(b)));
   }
   return a;
 }
 
-/// Activates them, and stores the maxima of the windows kPoolDown by
+/// Activates them into values of type T, and stores the maxima of the windows kPoolDown by
 /// kPoolAlong through an epilogue. Tiles overlap where the windows do.
-template <class Config, class Activation, class Epilogue>
+template <class Config, class T, class Activation, class Epilogue>
 class Pool {
-  using T = typename Config::Element;
   using Index = typename Config::Index;
   static constexpr Window kDown = Config::kPoolDown, kAlong = Config::kPoolAlong;
-  static constexpr int kColumns = Config::kColumns, kChunk = kChunkElements<T>;
+  static constexpr int kColumns = Config::kColumns, kRun = Epilogue::kWidth;
+  static constexpr int kWords = kRun * sizeof(T) / 4;
   static constexpr int kWidth = (kMmaRows - kAlong.span()) / kAlong.stride + 1;
   using Pooled = Pixels<Index, (Config::kTileHeight - kDown.span()) / kDown.stride + 1, kWidth>;
-  static_assert(Epilogue::kWidth == kChunk);
+  static_assert(sizeof(T) == sizeof(typename Config::Element) && kWords > 1);
 
  public:
   struct Arguments {
@@ -90,8 +92,8 @@ class Pool {
         shared_(shared) {
     CUPOLA_UNROLL for (int j = 0; j < kColumns / kMmaColumns; ++j) {
       const Activation own = activation(sums, j);
-      CUPOLA_UNROLL for (auto& line : sums.at)
-          line[j] = {own.start(0), own.start(1), own.start(0), own.start(1)};
+      const typename WarpSums<Config>::Sum even = own.start(0), odd = own.start(1);
+      CUPOLA_UNROLL for (auto& line : sums.at) line[j] = {even, odd, even, odd};
     }
   }
 
@@ -107,12 +109,16 @@ class Pool {
     __syncthreads();  // The factors were here.
     CUPOLA_UNROLL for (int i = 0; i < 2 * Config::kLines; ++i) {
       auto& pixel = late(shared_).activated[sums.row_of(i) / kMmaRows][sums.row_of(i) % kMmaRows];
-      CUPOLA_UNROLL for (int j = 0; j < kColumns / 16; ++j)
-          store_run(pixel + sums.column_of(j), sums.four(i, j).at);
+      CUPOLA_UNROLL for (int j = 0; j < kColumns / 16; ++j) {
+        const auto [four] = sums.four(i, j);
+        const Wide<T> values[] = {Wide<T>(four[0]), Wide<T>(four[1]), Wide<T>(four[2]),
+                                  Wide<T>(four[3])};
+        store_run(reinterpret_cast<T*>(pixel + sums.column_of(j)), values);
+      }
     }
     __syncthreads();
-    for (u32 i = threadIdx.x; i < Pooled::kCount * kColumns / kChunk; i += Config::kThreads)
-      pool(i / (kColumns / kChunk), i % (kColumns / kChunk) * kChunk);
+    for (u32 i = threadIdx.x; i < Pooled::kCount * kColumns / kRun; i += Config::kThreads)
+      pool(i / (kColumns / kRun), i % (kColumns / kRun) * kRun);
   }
 
  private:
@@ -125,27 +131,30 @@ class Pool {
   }
 
   CUPOLA_DEVICE void pool(u32 pixel, u32 column) const {
-    const Index row = pooled_.row_of(pixel), run = quotient<Index>(column_ + column, kChunk);
+    const Index row = pooled_.row_of(pixel), run = quotient<Index>(column_ + column, kRun);
     if (row < 0 || column_ + column >= Config::kResultColumns) return;
     EpilogueRun<Index, Epilogue> epilogue;
     epilogue.load(arguments_.epilogue, {0, row, run, true});
 
     constexpr u32 kLeast = is_same<T, f16>    ? 0xfc00fc00
                            : is_same<T, bf16> ? 0xff80ff80
+                           : is_same<T, i8>   ? 0x80808080
+                           : is_same<T, u8>   ? 0
                                               : 0xff800000;
-    Run<u32, 4> most{kLeast, kLeast, kLeast, kLeast};
+    Run<u32, kWords> most;
+    CUPOLA_UNROLL for (u32& word : most.at) word = kLeast;
     CUPOLA_UNROLL for (int tap = 0; tap < kDown.taps * kAlong.taps; ++tap) {
       const int y = pixel / kWidth * kDown.stride + tap / kAlong.taps * kDown.dilation;
       const int x = pixel % kWidth * kAlong.stride + tap % kAlong.taps * kAlong.dilation;
-      const Run<u32, 4> next =
-          load_run<4>(reinterpret_cast<const u32*>(&late(shared_).activated[y][x][column]));
+      const Run<u32, kWords> next =
+          load_run<kWords>(reinterpret_cast<const u32*>(&late(shared_).activated[y][x][column]));
       if (op::wrapping(kDown.first_read(pooled_.y) + y) < sizes_.height &&
           op::wrapping(kAlong.first_read(pooled_.x) + x) < sizes_.width) {
-        CUPOLA_UNROLL for (int i = 0; i < 4; ++i) most.at[i] =
+        CUPOLA_UNROLL for (int i = 0; i < kWords; ++i) most.at[i] =
             larger_elements<T>(most.at[i], next.at[i]);
       }
     }
-    f32 values[kChunk];
+    Wide<T> values[kRun];
     load_widened(values, reinterpret_cast<const T*>(&most), true);
     epilogue.finish(values);
   }

@@ -25,13 +25,14 @@ struct Corner {
 
 template <class Atom, int kRows, int kColumns>
 struct Accumulators : Corner {
+  using Sum = typename Atom::Accumulator::Element;
   static constexpr int kDown = kRows / kMmaRows, kAcross = kColumns / kMmaColumns;
 
   typename Atom::Accumulator at[kDown][kAcross] = {};
 
-  CUPOLA_DEVICE Run<f32, 4> four(int i, int j) const {
+  CUPOLA_DEVICE Run<Sum, 4> four(int i, int j) const {
     const auto &low = at[i / 2][2 * j].at[i % 2], &high = at[i / 2][2 * j + 1].at[i % 2];
-    return {f32(low[0]), f32(low[1]), f32(high[0]), f32(high[1])};
+    return {low[0], low[1], high[0], high[1]};
   }
 
   /// The operands for one mma's worth of the depth.

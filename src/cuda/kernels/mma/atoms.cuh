@@ -37,6 +37,7 @@ struct FragmentPair {
 /// at[i][j] is row fragment_row() + 8 * i, column fragment_column() + j.
 template <class Sum>
 struct AccumulatorOf {
+  using Element = Sum;
   Sum at[2][2];
 };
 using Accumulator = AccumulatorOf<f32>;

@@ -21,6 +21,7 @@ template <class Config, class Epilogue, class Tile, class WarpSums>
 class DirectStore {
   using Index = typename Config::Index;
   using Shared = typename Config::Shared;
+  using Sum = typename WarpSums::Sum;
   static constexpr int kColumns = Config::kColumns, kSplit = Config::kSplit;
   static constexpr int kParts = kSplit * Config::kDepthGroups;
   static constexpr bool kDirect = kParts == 1;
@@ -49,7 +50,7 @@ class DirectStore {
   static CUPOLA_DEVICE void open(Shared& shared, int rank) {
     const int rows = op::max(op::min(Tile::kCount - rank * kOwnedRows, kOwnedRows), 0);
     shared.inbox_filled.init(1);
-    shared.inbox_filled.arrive_expecting(kParts * rows * kColumns * sizeof(f32));
+    shared.inbox_filled.arrive_expecting(kParts * rows * kColumns * sizeof(Sum));
   }
 
   /// This works out what it can, and may precede the wait for the previous kernel.
@@ -87,7 +88,7 @@ class DirectStore {
       if constexpr (!kLoadsEarly) prefetch(first), load(first);
       for_runs(first, [&](Epilogue& epilogue, int number, const TileSpot& spot) {
         if (!spot.is_inside) return;
-        const Run<f32, kWidth> total = sum(sums, number, spot);
+        const Run<Sum, kWidth> total = sum(sums, number, spot);
         epilogue.finish(place_.batch, spot.row, spot.run, total.at, moments[spot.pixel]);
       });
     }
@@ -148,10 +149,15 @@ class DirectStore {
     });
   }
 
+  /// The inbox has a word for each sum, of whatever type.
+  CUPOLA_DEVICE Sum* in_inbox(int part, u32 row, u32 column) const {
+    return reinterpret_cast<Sum*>(&late(shared_).inbox[part][row][column]);
+  }
+
   /// Where the owner of a pixel will look for this lane's first partial sums.
-  CUPOLA_DEVICE f32* part_of(u32 pixel) const {
+  CUPOLA_DEVICE Sum* part_of(u32 pixel) const {
     const int part = place_.rank * Config::kDepthGroups + corner_.share;
-    return &late(shared_).inbox[part][pixel % kOwnedRows][corner_.column_of(0)];
+    return in_inbox(part, pixel % kOwnedRows, corner_.column_of(0));
   }
 
   /// Gives each partial sum to its owner, and waits for this block's.
@@ -163,7 +169,7 @@ class DirectStore {
         if constexpr (kSplit == 1) {
           store_run(part_of(pixel) + 16 * j, sums.four(i, j).at);
         } else {
-          owners_[i].send(16 * j * sizeof(f32), sums.four(i, j));
+          owners_[i].send(16 * j * sizeof(Sum), sums.four(i, j));
         }
       }
     }
@@ -174,18 +180,17 @@ class DirectStore {
     }
   }
 
-  CUPOLA_DEVICE Run<f32, kWidth> sum(const WarpSums& sums, int number, const TileSpot& spot) const {
-    Run<f32, kWidth> total;
+  CUPOLA_DEVICE Run<Sum, kWidth> sum(const WarpSums& sums, int number, const TileSpot& spot) const {
+    Run<Sum, kWidth> total;
     if constexpr (kDirect) {
       const int along = number % kRunsInRow * kWidth;
-      const Run<f32, 4> four = sums.four(number / kRunsInRow, along / 4);
+      const Run<Sum, 4> four = sums.four(number / kRunsInRow, along / 4);
       CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) total.at[i] = four.at[along % 4 + i];
     } else {
       const u32 row = (number * Config::kThreads + first_) / kRunsInRow;
-      total = load_run<kWidth>(&late(shared_).inbox[0][row][spot.column]);
+      total = load_run<kWidth>(in_inbox(0, row, spot.column));
       CUPOLA_UNROLL for (int part = 1; part < kParts; ++part) {
-        const Run<f32, kWidth> more =
-            load_run<kWidth>(&late(shared_).inbox[part][row][spot.column]);
+        const Run<Sum, kWidth> more = load_run<kWidth>(in_inbox(part, row, spot.column));
         CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) total.at[i] += more.at[i];
       }
     }

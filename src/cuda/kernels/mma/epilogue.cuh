@@ -10,14 +10,15 @@
 //
 // finish() computes the results and stores them, if `is_inside`. `given` are values that the kernel
 // has at hand, such as a row's moments. Some epilogues leave their first result in `kept` instead.
+// Each of the three is an array of whatever type holds its values: sums are f32 or i32.
 //
 // Sums reach it in one of two ways: mma/direct_store.cuh, or mma/staged_store.cuh.
 
 #include "core/types.cuh"
 
 /// For an activation, which is an epilogue that is the same for all rows and keeps its result.
-template <class Activation>
-CUPOLA_DEVICE void activate(const Activation& activation, f32* sums) {
+template <class Activation, class Sum>
+CUPOLA_DEVICE void activate(const Activation& activation, Sum* sums) {
   activation.finish(0, 0, 0, sums, nullptr, sums);
 }
 
@@ -48,7 +49,7 @@ class EpilogueRun {
     epilogue_.load(batch, row, run);
   }
 
-  CUPOLA_DEVICE void finish(const f32* sums) const {
+  CUPOLA_DEVICE void finish(const auto* sums) const {
     if (spot_.is_inside) epilogue_.finish(spot_.batch, spot_.row, spot_.run, sums);
   }
 

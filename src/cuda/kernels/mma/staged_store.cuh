@@ -16,14 +16,17 @@ CUPOLA_DEVICE bool is_leader() { return uniform_number() % 4 == 0 && is_elected(
 
 /// A stage as a team's kRows rows by 128 bytes' worth of columns, laid out for TMA. If kTransposed,
 /// a line of the stage is a column. For float32 it is half of one, and there are two boxes.
+/// Rows of bytes are half as long, so that two share a line.
 template <class Element, int kRows, bool kTransposed = false>
 struct Panel {
   using T = Element;
-  static constexpr int kColumns = kStepChunks * kChunkElements<T>;
+  static constexpr int kRowsInLine = sizeof(T) == 1 ? 2 : 1;
+  static constexpr int kColumns = kStepChunks * kChunkElements<T> / kRowsInLine;
+  using Buffer = Stage<kRows / kRowsInLine>;
   static constexpr int kBoxes = kTransposed ? kRows / kColumns : 1;
   static constexpr int kThreads = kRows / kMmaRows * 32, kElements = kRows * kColumns;
 
-  Stage<kRows>& stage;
+  Buffer& stage;
   u32 barrier = 0;  ///< The number of a warpgroup's own.
 
   CUPOLA_DEVICE void meet() const {
@@ -69,6 +72,7 @@ struct Panel {
 
   /// The column is a sum. `first` is a multiple of eight, and if constant costs no arithmetic.
   CUPOLA_DEVICE T* element(u32 row, int first, u32 column) const {
+    static_assert(kRowsInLine == 1);
     const u32 line = kTransposed ? row / kColumns * kColumns + column : row;
     const u32 along = kTransposed ? row % kColumns : first + column;
     return reinterpret_cast<T*>(&(

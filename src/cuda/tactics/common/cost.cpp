@@ -59,7 +59,7 @@ double roofline(const Problem& problem) {
   double cycles = 0;
   for (const Node& node : graph.nodes) {
     if (const Expr flops = flop_count(graph, node); flops != 0) {
-      const Atom* atom = atom_for(node);
+      const Atom* atom = atom_for(graph, node);
       cycles += static_cast<double>(flops.evaluate(problem.usual)) /
                 (atom ? rates.*atom->rate : rates.f32);
     }

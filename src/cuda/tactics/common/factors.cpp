@@ -22,8 +22,9 @@ Factors convolution_factors(Emitter& emitter, const Node& node, bool repack) {
   const Expr groups = node.integer("groups");
   Value x = node.operands[0], filter = node.operands[1];
   Shape image = b.shape(x), window = b.shape(filter);
+  const int64_t chunk = chunk_of(b.dtype(x));
   if (repack) {
-    window.back() = round_up(window.back(), chunk_of(node.type.dtype));
+    window.back() = round_up(window.back(), chunk);
     filter = b.pad(filter, window);
     Shape by_group = image;
     by_group.back() = groups;
@@ -57,9 +58,8 @@ Factors convolution_factors(Emitter& emitter, const Node& node, bool repack) {
   };
   // In a channels-first image it is a window's lines that may be whole chunks.
   const Factors by_channel = flat({0, 1, 3, 2});
-  return is_in_memory(lower_factor(emitter, by_channel.left, chunk_of(node.type.dtype)))
-             ? by_channel
-             : flat({0, 1, 2, 3});
+  return is_in_memory(lower_factor(emitter, by_channel.left, chunk)) ? by_channel
+                                                                     : flat({0, 1, 2, 3});
 }
 
 /// Makes zeros that a pad puts round an image part of the windows' own padding.
@@ -78,14 +78,18 @@ void absorb_pad(const Builder& b, Value& image, std::span<Window> windows) {
   image = pad.operands[0];
 }
 
+bool is_dense_product(const Node& node) {
+  if (node.op != Op::convolution) return node.op == Op::matmul;
+  return node.integer("groups") == 1 ||
+         !is_less(node.type.shape.back(), 4 * node.integer("groups"));
+}
+
 }  // namespace
 
-bool suits_tensor_cores(const Node& node) {
-  if (node.op != Op::matmul && node.op != Op::convolution) return false;
+bool suits_tensor_cores(const Node& node) { return is_dense_product(node) && atom_for(node); }
 
-  const bool is_thin = node.op == Op::convolution && node.integer("groups") > 1 &&
-                       is_less(node.type.shape.back(), 4 * node.integer("groups"));
-  return atom_for(node) && !is_thin;
+bool suits_any_atom(const Graph& graph, Value anchor) {
+  return is_dense_product(graph[anchor]) && atom_for(graph, graph[anchor]);
 }
 
 bool has_atoms(const Problem& problem) {

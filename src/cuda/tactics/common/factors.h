@@ -6,8 +6,10 @@
 
 namespace cupola::cuda {
 
-/// Whether a node is a product that has an atom. Depthwise layers have no sum worth it.
+/// Whether a node is a product of floats that has an atom. Depthwise layers have no sum worth it.
 bool suits_tensor_cores(const Node& node);
+/// The same, or of eight-bit integers, for the templates that take those too.
+bool suits_any_atom(const Graph& graph, Value anchor);
 
 /// Whether the target has tensor cores for all of a region's matmuls and convolutions.
 bool has_atoms(const Problem& problem);

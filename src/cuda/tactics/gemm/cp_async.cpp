@@ -14,7 +14,8 @@ struct Restated {
 Restated restate(const Product& product, bool repack, Emitter& emitter) {
   Builder& b = emitter.builder();
   const Node& node = b[product.anchor];
-  const int64_t chunk = chunk_of(node.type.dtype);
+  const DType dtype = b.dtype(node.operands[0]);
+  const int64_t chunk = chunk_of(dtype);
   const auto [left, right] = factors_of(emitter, product.anchor, repack);
   const Expr batches = b.shape(left)[0], depth = round_up(b.shape(left)[2], chunk);
 
@@ -28,7 +29,7 @@ Restated restate(const Product& product, bool repack, Emitter& emitter) {
   const bool right_is_weight = emitter.is_weight(right);
   Part lefts = lay_out(left, repack && node.op == Op::matmul);
   Part rights = lay_out(right, repack || right_is_weight);
-  const CpAsyncWork work{.dtype = node.type.dtype,
+  const CpAsyncWork work{.dtype = dtype,
                          .batches = batches,
                          .rows = b.shape(left)[1],
                          .columns = b.shape(right)[1],

@@ -27,7 +27,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CpAsyncTiling, rows, columns, warpgroups, row
 
 /// `batches` products of [rows, depth] by [columns, depth], with the depth in whole chunks.
 struct CpAsyncWork {
-  DType dtype;
+  DType dtype;  ///< Of the left factor.
   Expr batches, rows, columns, depth;
   Expr left_bytes;  ///< Of the tensor that the left factor is a view of.
   bool in_memory;   ///< Both factors.

@@ -37,12 +37,13 @@ std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value fi
   const auto& [dtype, shape] = emitter.graph()[filter].type;
   const Expr steps = shape[1] * shape[2] * ceil_div(shape[3] * size_of(dtype), kStepBytes);
   const Value result = product.outputs[0];
-  const PersistentLayer work{
-      .columns = shape[0].value(),
-      .steps = static_cast<int>(steps.value()),
-      .panel_columns = static_cast<int>(kStepBytes / size_of(emitter.graph()[result].type.dtype)),
-      .epilogue_ops = epilogue->instructions(),
-      .has_residual = epilogue->residual().has_value()};
+  const DType result_dtype = emitter.graph()[result].type.dtype;
+  const PersistentLayer work{.columns = shape[0].value(),
+                             .steps = static_cast<int>(steps.value()),
+                             .panel_columns = panel_columns(result_dtype),
+                             .result_size = static_cast<int>(size_of(result_dtype)),
+                             .epilogue_ops = epilogue->instructions(),
+                             .has_residual = epilogue->residual().has_value()};
   if (work.steps == 0 || work.columns == 0) return std::nullopt;
   return Layer{std::move(*epilogue), work, result, filter};
 }
@@ -94,7 +95,7 @@ std::optional<Persistent> find_layers(const Product& product, Emitter& emitter) 
                        next;
   if (!layer) return std::nullopt;
   PersistentWork work{inputs[0].lines.size, inputs[0].pixels.size, input_bytes, layer->work,
-                      atom_for(emitter.graph()[product.anchor])};
+                      atom_for(emitter.graph(), emitter.graph()[product.anchor])};
   if (!product.addend && inputs[0].has_patches()) work.patches = inputs[0].planar;
   if (product.next) {
     next = as_relay(emitter, *product.next, *layer);
@@ -123,15 +124,20 @@ struct Grid {
 /// Defines a Config, with a layer's own constants added, and its Epilogue, in the namespace `name`.
 /// Returns the layer as an argument.
 std::string print_layer(Instantiation& text, std::string_view name, const Layer& layer,
-                        const Grid& grid, const PersistentTiling& t,
+                        const Atom& atom, const Grid& grid, const PersistentTiling& t,
                         std::vector<Constant> constants, const SharedLayout& shared,
                         const Wgmma& wgmma) {
   Emitter& emitter = text.emitter();
   const DType dtype = emitter.graph()[layer.filter].type.dtype;
   const int panel = layer.work.panel_columns;
-  constexpr int kWorkingRegisters = 56;
-  const bool holds_vectors =
-      layer.epilogue.packed_bytes() * wgmma.columns / 16 + kWorkingRegisters <= t.spare_registers();
+  const auto holds_vectors = [&](int columns) {
+    constexpr int kWorkingRegisters = 56;
+    return layer.epilogue.packed_bytes() * columns / 16 + kWorkingRegisters <= t.spare_registers();
+  };
+  // Integer sums take a scale and a bias in float32, which may leave no room for the next panel's.
+  const int ahead = holds_vectors(wgmma.columns)                      ? wgmma.columns / panel
+                    : is_float(atom.sums) || holds_vectors(2 * panel) ? 1
+                                                                      : 0;
   constants.insert(constants.end(),
                    {{"kResultColumns", layer.work.columns},
                     {"kColumns", wgmma.columns},
@@ -140,12 +146,12 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
                     {"kConsumerRows", t.warpgroup_rows},
                     Constant::type("Result", format_as(emitter.graph()[layer.result].type.dtype)),
                     {"kHasResidual", layer.work.has_residual},
-                    {"kPanelsAhead", holds_vectors ? wgmma.columns / panel : 1}});
+                    {"kPanelsAhead", ahead}});
   std::string epilogue;
   text.out().block(
       fmt::format("namespace {}", name),
       [&] {
-        text.config(*atom_for(dtype), constants, shared, {wgmma});
+        text.config(atom, constants, shared, {wgmma});
         epilogue = layer.epilogue.print(text, "Epilogue");
       },
       "\n");
@@ -186,7 +192,7 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
   for (int axis : {1, 2}) sizes.push_back(text.size(grid.strides[axis]));
   for (const PersistentInput& input : inputs) arguments.push_back(input.print(text, t));
   const std::string first = print_layer(
-      text, "first", layer, grid, t,
+      text, "first", layer, *work.atom, grid, t,
       t.roles().constants({{"kDown", down},
                            {"kAlong", along},
                            {"kSteps", layer.work.steps / down.taps / along.taps},
@@ -197,7 +203,8 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                            {"kBuffers", t.buffers}}),
       t.shared(work), {.columns = t.columns});
   const std::string second =
-      next ? print_layer(text, "second", *next, grid, t,
+      next ? print_layer(text, "second", *next,
+                         *atom_for(text.emitter().builder().dtype(next->filter)), grid, t,
                          {{"kSteps", next->work.steps}, {"kBuffers", 1}}, {},
                          {.columns = whole_panels(next->work), .left_in_registers = true})
            : "persistent::NoLayer{}";

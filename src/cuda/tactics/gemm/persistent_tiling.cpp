@@ -102,14 +102,13 @@ std::vector<PersistentTiling> shapes(const PersistentWork& work) {
 
 SharedLayout PersistentTiling::shared(const PersistentWork& work) const {
   const int warps = 4 * warpgroups;
-  const SharedType panel = SharedType::stage(16);
   SharedArrays arrays{{"left", SharedType::stage(stages_of(work, *this).first), stages},
                       {"right", SharedType::stage(columns), resident ? work.layer.steps : stages},
-                      {"panels", panel, warps, buffers}};
+                      {"panels", work.layer.panel(), warps, buffers}};
   if (work.next) {
     arrays.emplace_back("relay_weights", SharedType::stage(whole_panels(*work.next)),
                         work.next->steps);
-    arrays.emplace_back("relay_panels", panel, warps, 1);
+    arrays.emplace_back("relay_panels", work.next->panel(), warps, 1);
   }
   return {arrays + SharedArrays{{"ring", SharedType::ring(stages, cluster)},
                                 {"weights_landed", SharedType::barrier()},

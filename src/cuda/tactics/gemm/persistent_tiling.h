@@ -9,11 +9,16 @@ namespace cupola::cuda {
 struct PersistentLayer {
   int64_t columns = 0;
   int steps = 0, panel_columns = 0;
+  int result_size = 0;   ///< Of an element, in bytes.
   int epilogue_ops = 0;  ///< Roughly how many instructions a result takes.
   bool has_residual = false;
 
   [[nodiscard]] int64_t result_bytes() const {
-    return columns * kStepBytes / panel_columns * (has_residual ? 2 : 1);
+    return columns * result_size * (has_residual ? 2 : 1);
+  }
+  /// A warp's 16 rows.
+  [[nodiscard]] SharedType panel() const {
+    return SharedType::stage(16 * panel_columns * result_size / kStepBytes);
   }
 };
 

@@ -48,7 +48,7 @@ std::vector<Product> find_products(const Region& region, Emitter& emitter) {
     const auto follows_another = [&](Value operand) {
       return std::ranges::any_of(heads_of(graph, operand), [](Value head) { return head >= 0; });
     };
-    if (!suits_tensor_cores(graph[anchor]) ||
+    if (!suits_any_atom(graph, anchor) ||
         std::ranges::any_of(graph[anchor].operands, follows_another)) {
       return {};
     }

@@ -74,11 +74,12 @@ std::optional<Product> find_relay(const Region& region, Emitter& emitter) {
 std::optional<Product> find_pool(const Region& region, Emitter& emitter) {
   const Graph& graph = region.graph;
   const Values anchors = region.anchors();
-  if (anchors.size() != 2 || !suits_tensor_cores(graph[anchors[0]])) return std::nullopt;
+  if (anchors.size() != 2 || !suits_any_atom(graph, anchors[0])) return std::nullopt;
   const Node& pool = graph[anchors[1]];
   const bool applies =
       pool.op == Op::pool && parse_op(pool.text("combine")) == Op::max &&
-      pool.type.dtype == graph[anchors[0]].type.dtype &&
+      product_type(pool.type.dtype) == graph[anchors[0]].type.dtype &&
+      size_of(pool.type.dtype) == size_of(graph[graph[anchors[0]].operands[0]].type.dtype) &&
       activation_ops(emitter, pool.operands[0], anchors[0]) &&
       ends_in(emitter, graph.outputs, anchors[1]) &&
       std::ranges::none_of(graph.nodes, [](const Node& node) { return node.op == Op::reduce; });

@@ -21,7 +21,7 @@ std::optional<Product> split(Emitter& emitter, Value anchor, int64_t parts) {
   Builder& b = emitter.builder();
   const auto [dtype, shape] = b.type(anchor);
   const auto [left, right] = factors_of(emitter, anchor);
-  const Expr depth = b.shape(left)[2], step = 8 * chunk_of(dtype);
+  const Expr depth = b.shape(left)[2], step = 8 * chunk_of(b.dtype(left));
   if (b.shape(left)[0] != 1 || !is_multiple(depth, parts * step) ||
       is_less(depth, parts * step * kLeastSteps)) {
     return std::nullopt;
@@ -31,13 +31,14 @@ std::optional<Product> split(Emitter& emitter, Value anchor, int64_t parts) {
   };
   const Values factors{cut(left), cut(right)};
   const Attributes attributes{{"tf32", b[anchor].integer("tf32")}};
-  const Value partial = b.add(
-      Op::matmul, {b.cast(factors[0], DType::f32), b.cast(factors[1], DType::f32)}, attributes);
+  const Value batch = b.add(Op::matmul, factors, attributes);
+  const auto wide = [&](int i) { return b.cast(factors[i], DType::f32); };
+  const Value partial = is_half(dtype) ? b.add(Op::matmul, {wide(0), wide(1)}, attributes) : batch;
   Value sum = b.slice(partial, 0, 0, 1);
   for (int64_t part = 1; part < parts; ++part)
     sum = b.add(Op::add, {sum, b.slice(partial, 0, part, 1)});
   emitter.replace(anchor, b.cast(b.reshape(sum, shape), dtype));
-  return Product{b.add(Op::matmul, factors, attributes), {partial}};
+  return Product{batch, {partial}};
 }
 
 /// Whether a run of two regions is a product, and then reductions over its results.
@@ -59,7 +60,7 @@ std::vector<Proposal> propose(const Problem& problem) {
   const Values anchors = region.anchors();
   const Features& has = hardware_of(target).has;
   if (!has.cp_async || has.largest_cluster > 1 || anchors.size() != 1 ||
-      !suits_tensor_cores(region.graph[anchors[0]]) ||
+      !suits_any_atom(region.graph, anchors[0]) ||
       region.graph[anchors[0]].type.elements().evaluate(usual) >
           kFewResults * target.multiprocessors) {
     return {};

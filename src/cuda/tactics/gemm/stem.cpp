@@ -95,7 +95,8 @@ std::optional<Stem> find_stem(const Product& product, Emitter& emitter) {
   if (!planar || planar->groups != 1 || planar->is_pointwise() || planar->along.dilation != 1) {
     return std::nullopt;
   }
-  const auto& [dtype, filter] = emitter.graph()[planar->filter].type;
+  const DType dtype = emitter.builder().dtype(planar->image);
+  const Shape& filter = emitter.builder().shape(planar->filter);
   const int64_t chunk = chunk_of(dtype);
   int64_t channels = std::max<int64_t>(std::bit_ceil<uint64_t>(filter[3].value()), chunk / 4);
   while (channels * planar->along.stride % chunk != 0) channels *= 2;
@@ -103,7 +104,8 @@ std::optional<Stem> find_stem(const Product& product, Emitter& emitter) {
   Stem stem{*planar, dtype, static_cast<int>(channels),
             static_cast<int>(tiles_over(channels * planar->along.taps, 2 * chunk))};
   if (!product.pool) return stem;
-  const bool keeps_chunks = emitter.builder().dtype(product.outputs[0]) == dtype;
+  const DType result = emitter.builder().dtype(product.outputs[0]);
+  const bool keeps_chunks = result == dtype || (is_narrow(result) && is_narrow(dtype));
   return keeps_chunks ? with_pool(stem, emitter.graph()[*product.pool]) : std::nullopt;
 }
 
@@ -145,7 +147,8 @@ std::string print_output(Instantiation& text, const Product& product, const Stem
       text.size(stem.pooled[1]), text.size(stem.pooled[2]),
       print_activation(text, "Activation", {results.earlier, 1, 1, stem.planar.pixels(), columns}),
       print_epilogue(text, "Epilogue", results, 0)};
-  text.out().line("using Output = stem::Pool<Config, Activation, Epilogue>;");
+  text.out().line("using Output = stem::Pool<Config, {}, Activation, Epilogue>;",
+                  text.emitter().builder().dtype(*product.pool));
   return fmt::format("{{{}}}", fmt::join(arguments, ", "));
 }
 

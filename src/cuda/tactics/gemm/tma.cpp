@@ -19,8 +19,8 @@ TmaWork work_of(const Product& product, const Planar& planar, const Graph& graph
          (bytes <= step_bytes / 2 || (has_taps && bytes % step_bytes != 0))) {
     step_bytes /= 2;
   }
-  return {planar, *atom_for(dtype), step_bytes, static_cast<int>(tiles_over(bytes, step_bytes)),
-          product.norm.has_value()};
+  return {planar, *atom_for(graph[planar.image].type.dtype), step_bytes,
+          static_cast<int>(tiles_over(bytes, step_bytes)), product.norm.has_value()};
 }
 
 /// Whether weights would need padding after a reduction has scaled them, as a folded norm's may be.
