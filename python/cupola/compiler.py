@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from cupola.base import memory
+from cupola.base import memory, subclasses
 from cupola.build.build import Prepared, prepare
 from cupola.build.cases import cases_of
 from cupola.build.gaps import Gaps
@@ -86,7 +86,8 @@ def compile(
     options = Options.parse(
         precision, optimization_level, fallback, torch_executed_ops, target, torch_executed_modules
     )
-    options = replace(options, live=frozenset(map(memory.identity, _live)))
+    live = (inner for tensor in _live for inner in subclasses.inner_tensors(tensor))
+    options = replace(options, live=frozenset(map(memory.identity, live)))
     whole = functools.partial(
         _compile_whole, verify=parse_switch("verify", verify), sketches=_sketches
     )

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.harness import assert_matches
+from support.harness import Parts, assert_matches
+from support.quantized import SIGNED, Layer
 from support.scripting import trace
 from torch import nn
 
@@ -146,7 +147,7 @@ def test_settings_become_options(settings, expected):
         (lambda: Device(gpu_id=0, dla_core=0), "DLA"),
         (lambda: torch_tensorrt.compile(mlp(), inputs=[], dla_sram_size=4096), "DLA"),
         (lambda: torch_tensorrt.compile(mlp(), enable_weight_streaming=True), "stream"),
-        (lambda: torch_tensorrt.compile(mlp(), enabled_precisions={torch.int8}), "8-bit"),
+        (lambda: torch_tensorrt.compile(mlp(), enabled_precisions={dtype.f8}), "8-bit"),
         (lambda: runtime.weight_streaming(mlp()), "stream"),
         (lambda: torch_tensorrt.convert_method_to_trt_engine(mlp()), "no TensorRT engines"),
         (lambda: dynamo.convert_exported_program_to_serialized_trt_engine(0), "no TensorRT"),
@@ -162,6 +163,16 @@ def test_settings_become_options(settings, expected):
 def test_refusals_give_their_reason(attempt, reason):
     with pytest.raises(cupola.UnsupportedError, match=reason):
         attempt()
+
+
+def test_int8_is_for_models_that_are_quantised():
+    settings = {"inputs": [torch.randn(3, 8)], "enabled_precisions": {torch.int8}, **QUICK}
+    with pytest.warns(UserWarning, match="No layer runs in INT8"):
+        torch_tensorrt.compile(mlp(), **settings)
+    model = Parts(lambda m, x: m.layer(SIGNED(x)), layer=Layer(4, 8))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        compiled = torch_tensorrt.compile(model, **settings)
+    assert torch.equal(compiled(*settings["inputs"]), model(*settings["inputs"]))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,10 @@ def translate(parser: ArgumentParser, arguments: Namespace) -> None:
     if "int8" not in given:
         return
     if arguments.int8:
-        parser.error("--int8 is not supported, as Cupola has no 8-bit kernels: use --fp16")
+        parser.error(
+            "--int8 is not supported, as Cupola does not quantise: a model that is already "
+            "quantised needs no flag"
+        )
     precisions = {name for name in ("fp16", "bf16") if given[name]} | {arguments.precision} - {None}
     if len(precisions) > 1:
         parser.error(f"choose one precision, not {' and '.join(sorted(precisions))}")

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from cupola import _core
-from cupola.base import locks
+from cupola.base import locks, subclasses
 from cupola.base.torch_private import version_of
 from cupola.errors import InputError
 from cupola.runtime import weights
@@ -63,11 +63,20 @@ class Instances(ABC):
         self, executor: Executor, positions: Mapping[str, int], arguments: Sequence[Any]
     ) -> None:
         """`executor` was built for the weights at `positions` of `arguments`."""
-        self._names, self._positions = list(positions), list(positions.values())
+        plain = {
+            inner: index
+            for name, index in positions.items()
+            for inner in subclasses.unwrapped({name: arguments[index]})
+        }
+        self._names, self._positions = list(plain), list(plain.values())
         self._pick: Callable[[Sequence[Any]], Sequence[torch.Tensor]] = (
             operator.itemgetter(*self._positions)
-            if len(positions) > 1
-            else lambda arguments: [arguments[index] for index in positions.values()]
+            if len(positions) > 1 and plain == positions
+            else lambda arguments: [
+                inner
+                for i in positions.values()
+                for inner in subclasses.inner_tensors(arguments[i])
+            ]
         )
         self._lock = locks.lock()
         self._instances: dict[tuple[int, ...], _Instance] = {}

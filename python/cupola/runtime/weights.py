@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy
 import torch
 
-from cupola.base import memory
+from cupola.base import memory, subclasses
 from cupola.errors import InputError
 from cupola.runtime.interface import Interface
 
@@ -26,6 +26,7 @@ def select(
     if not isinstance(state_dict, Mapping):
         found = type(state_dict).__name__
         raise InputError(f"refit takes a state_dict, as in model.state_dict(), not a {found}")
+    state_dict = {**state_dict, **subclasses.unwrapped(state_dict)}
     weights, faults = {}, []
     for name, (dtype, shape) in needs.items():
         given = [key for key in keys.get(name, [name]) if key in state_dict]

@@ -24,6 +24,7 @@ from cupola.torch_tensorrt import _shape_tensors, logging
 from cupola.torch_tensorrt._caches import caches
 from cupola.torch_tensorrt._input import Input
 from cupola.torch_tensorrt._module import TorchTensorRTModule, adopted
+from cupola.torch_tensorrt._refusals import QUANTIZATION
 from cupola.torch_tensorrt._settings import Settings
 
 Call = tuple[Any, Mapping[str, Any] | None]  # Positional and keyword arguments.
@@ -79,6 +80,8 @@ def build(
                 f"workspace_size={settings.workspace_size}.",
                 stacklevel=4,
             )
+        if settings.wants_int8 and all(x.arithmetic != "i8" for x in compiled.report.kernels):
+            warnings.warn(f"No layer runs in INT8. {QUANTIZATION}.", stacklevel=4)
     if settings.debug:
         print(compiled.report, file=sys.stderr)
     else:

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from cupola import _core
-from cupola.base import memory
+from cupola.base import memory, subclasses
 from cupola.base.torch_private import script_attributes, version_of
 from cupola.capture.torchscript import is_script
 
@@ -48,7 +48,7 @@ class Outline:
             return type(value), repr(value)
         if (first := self._places.setdefault(id(value), place)) != place:
             return first
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not subclasses.is_wrapper(value):
             if memory.is_plain(value) and not (value.is_meta or value.is_quantized):
                 self.tensors.append(value)
             return value.shape, value.dtype, value.layout, value.is_meta

@@ -23,7 +23,7 @@ from cupola.torch_tensorrt._refusals import (
     WINDOWS,
     refuse,
 )
-from cupola.torch_tensorrt._types import EngineCapability, device_of, precision_of
+from cupola.torch_tensorrt._types import EngineCapability, device_of, dtype, dtypes_in, precision_of
 
 # Each with its default.
 HONOURED: dict[str, Any] = {
@@ -102,7 +102,7 @@ DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """`options` are for `cupola.compile`. The rest keep Torch-TensorRT's names and meanings."""
+    """`options` are for `cupola.compile`. Most others keep Torch-TensorRT's names and meanings."""
 
     options: dict[str, Any]
     device: torch.device | None
@@ -115,6 +115,7 @@ class Settings:
     immutable_weights: bool = False
     engine_cache_dir: Path | None = None
     timing_cache_path: Path | None = None
+    wants_int8: bool = False
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Settings":
@@ -144,6 +145,8 @@ class Settings:
             if not isinstance(path := chosen[name], str | os.PathLike | None):
                 raise InputError(f"{name} must be a path, not {path!r}")
             chosen[name] = Path(path).expanduser().absolute() if path else None
+        precisions = dtypes_in(chosen["enabled_precisions"]) | dtypes_in(chosen["precision"])
+        chosen["wants_int8"] = dtype.i8 in precisions
         kept = Settings.__dataclass_fields__.keys() - {"options"}
         return Settings(options, **{name: chosen[name] for name in kept})
 

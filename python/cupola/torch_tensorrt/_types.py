@@ -9,7 +9,7 @@ import torch
 
 from cupola.capture.inputs import usable_device
 from cupola.errors import InputError
-from cupola.torch_tensorrt._refusals import DLA, QUANTIZATION, refuse
+from cupola.torch_tensorrt._refusals import DLA, NARROW_FLOATS, refuse
 
 
 class dtype(Enum):
@@ -104,10 +104,14 @@ def device_of(given: Any) -> torch.device:
     return usable_device(given.gpu_id if isinstance(given, Device) else given)
 
 
-def precision_of(name: str, given: Any) -> str | None:
-    """The narrowest of one dtype or several, as Cupola names it. None if that is float32."""
+def dtypes_in(given: Any) -> set[dtype]:
     several = given if isinstance(given, set | frozenset | list | tuple) else [given]
-    allowed = {dtype._from(each) for each in several}
-    for narrow in allowed & {dtype.i8, dtype.f8, dtype.f4}:
-        refuse(f"{name} with {narrow.value}", QUANTIZATION)
+    return {dtype._from(each) for each in several}
+
+
+def precision_of(name: str, given: Any) -> str | None:
+    """The narrowest float of one dtype or several, as Cupola names it. None if that is float32."""
+    allowed = dtypes_in(given)
+    for narrow in allowed & {dtype.f8, dtype.f4}:
+        refuse(f"{name} with {narrow.value}", NARROW_FLOATS)
     return "fp16" if dtype.f16 in allowed else "bf16" if dtype.bf16 in allowed else None

@@ -1,0 +1,89 @@
+"""Models that torchao has quantised: by its tensor subclasses, and by PT2E."""
+
+import pytest
+import torch
+from support.harness import build, relative_error
+from torch import nn, randn
+
+from cupola import torch_tensorrt
+from cupola.backend import backend
+
+ao = pytest.importorskip("torchao.quantization")
+
+CONFIGS = {"weights": ao.Int8WeightOnlyConfig, "dynamic": ao.Int8DynamicActivationInt8WeightConfig}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def quantized(config, device, dtype=torch.bfloat16):
+    model = nn.Sequential(nn.Linear(256, 128), nn.GELU(), nn.Linear(128, 64))
+    ao.quantize_(model.eval().to(device, dtype), CONFIGS[config]())
+    return model
+
+
+def arithmetic(compiled):
+    return {kernel.arithmetic for kernel in compiled.report.kernels} - {""}
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_int8_tensors_stay_narrow_and_can_be_refitted(config, device):
+    model, x = quantized(config, device), randn(40, 256).to(device, torch.bfloat16)
+    compiled = build(model, [x], verify=True)
+    assert arithmetic(compiled) == {"i8" if config == "dynamic" else "bf16"}
+    assert compiled.report.memory.weights < 1.1 * (256 * 128 + 128 * 64)
+    assert relative_error(compiled(x), model(x)) < 0.02
+    other = quantized(config, device)
+    compiled.refit(other.state_dict())
+    assert relative_error(compiled(x), other(x)) < 0.02
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_torch_compile_follows_other_weights(freeze, device):
+    x = randn(3, 256).to(device, torch.bfloat16)
+    options = {"freeze": freeze, "optimization_level": 0, "verify": False, "fallback": False}
+    for model in (quantized("weights", device), quantized("weights", device)):
+        compiled = torch.compile(model, backend=backend, options=options)
+        assert relative_error(compiled(x), model(x)) < 0.02
+    model.load_state_dict(quantized("weights", device).state_dict())
+    assert relative_error(compiled(x), model(x)) < 0.02
+
+
+@pytest.mark.usefixtures("drop_in")
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_mutable_module_follows_other_weights(assign):
+    model, x = quantized("weights", "cpu"), randn(3, 256).bfloat16()
+    mutable = torch_tensorrt.MutableTorchTensorRTModule(model, optimization_level=0)
+    for _ in range(2):
+        assert relative_error(mutable(x), model(x)) < 0.02
+        model.load_state_dict(quantized("weights", "cpu").state_dict(), assign=assign)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU())
+        self.second, self.head = nn.Conv2d(16, 16, 3, padding=1), nn.Linear(16, 10)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.first(x), 2)
+        return self.head((self.second(x) + x).relu().mean((2, 3)))
+
+
+def test_pt2e(device):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    x, quantizer = randn(2, 3, 32, 32), x86.X86InductorQuantizer()
+    quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
+    program = torch.export.export(Residual().eval(), (x,), strict=True)  # The quantiser needs that.
+    observed = prepare_pt2e(program.module(), quantizer)
+    observed(x)
+    model, x = convert_pt2e(observed).to(device), x.to(device)
+    compiled = build(model, [x], verify=True)
+    assert arithmetic(compiled) == {"i8"}
+    assert relative_error(compiled(x), model(x)) < 0.01
