@@ -71,7 +71,8 @@ class Moments {
 #pragma unroll 1
       for (u32 number = thread(); number < Tile::kCount * kSliceRuns; number += kThreads) {
         if (number >= kThreads) prefetch(number), load();
-        if (row_ >= 0) norm_.finish(0, row_, run_, nullptr, moments[number / kSliceRuns]);
+        constexpr const f32* kNoSums = nullptr;
+        if (row_ >= 0) norm_.finish(0, row_, run_, kNoSums, moments[number / kSliceRuns]);
       }
     }
   }
