@@ -220,17 +220,19 @@ void Printer::store(int output) {
   const std::string stored = value(store.value);
   const std::string only_if = scatter ? fmt::format("if ({}) ", value(scatter->condition)) : "";
   const bool combines = scatter && scatter->combine != Op::copy;
-  const bool lanes_differ = combines || (scatter && by_lane_(scatter->condition));
+  const bool lanes_differ = scatter && by_lane_(scatter->condition);
   Names temporaries;
   if (const auto start = run_start(store.position); start && !lanes_differ) {
     out_.block("", [&] {
       out_.line("{} stored[{}];", compute_type(dtype), width_);
       for_lanes(true, [&] { out_.line("stored[lane] = {};", stored); });
-      out_.line("{}store_run(out{} + ({}), stored);", only_if, output, index(*start, &temporaries));
+      out_.line("{}{}(out{} + ({}), stored);", only_if,
+                combines ? fmt::format("atomic::{}", scatter->combine) : "store_run", output,
+                index(*start, &temporaries));
     });
     return;
   }
-  for_lanes(lanes_differ || by_lane_(store.position) || by_lane_(store.value), [&] {
+  for_lanes(combines || lanes_differ || by_lane_(store.position) || by_lane_(store.value), [&] {
     const std::string to = fmt::format("out{}[{}]", output, index(store.position, &temporaries));
     if (combines) {
       out_.line("{}atomic::{}(&{}, {});", only_if, scatter->combine, to, stored);

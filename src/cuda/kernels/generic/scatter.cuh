@@ -40,13 +40,75 @@ template <class T>
 CUPOLA_DEVICE void mul(T* to, Wide<T> value) {
   update(to, value, op::mul);
 }
+
+/// Makes the element the larger of itself and `value`, or else the smaller. It was `seen` at some
+/// time, and has only moved on since, so most updates need no atomic at all.
+template <bool Larger, class T>
+CUPOLA_DEVICE void extreme(T* to, Wide<T> value, Wide<T> seen) {
+  constexpr Wide<T> (*kCombine)(Wide<T>, Wide<T>) = Larger ? op::max<Wide<T>> : op::min<Wide<T>>;
+  using Signed = Choose<sizeof(Wide<T>) == 8, i64, i32>;
+  using Unsigned = Choose<sizeof(Wide<T>) == 8, u64, u32>;
+  if (seen != seen || (Larger ? value < seen : value > seen)) return;
+  Signed bits = 0, seen_bits = 0;
+  memcpy(&bits, &value, sizeof(value));
+  memcpy(&seen_bits, &seen, sizeof(seen));
+  if (bits == seen_bits) return;
+  if constexpr (sizeof(T) < 4) {
+    update(to, value, kCombine);
+  } else {
+    // Floats lie in the order of their bits, but the negative ones backwards. So either end of that
+    // order is a NaN.
+    if (value != value) bits = Signed(~Unsigned{0} >> Larger);
+    if (is_float<T> && bits < 0) {
+      auto* word = reinterpret_cast<Unsigned*>(to);
+      Larger ? atomicMin(word, Unsigned(bits)) : atomicMax(word, Unsigned(bits));
+    } else {
+      auto* word = reinterpret_cast<Signed*>(to);
+      Larger ? atomicMax(word, bits) : atomicMin(word, bits);
+    }
+  }
+}
+
 template <class T>
 CUPOLA_DEVICE void min(T* to, Wide<T> value) {
-  update(to, value, op::min);
+  extreme<false>(to, value, widen(*to));
 }
 template <class T>
 CUPOLA_DEVICE void max(T* to, Wide<T> value) {
-  update(to, value, op::max);
+  extreme<true>(to, value, widen(*to));
+}
+
+// The same for an aligned run of elements.
+
+template <class T, int N>
+CUPOLA_DEVICE void add(T* to, const Wide<T> (&values)[N]) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (is_same<T, f32> && N % 4 == 0) {
+    CUPOLA_UNROLL for (int i = 0; i < N; i += 4) {
+      asm volatile(
+          "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to + i)),
+          "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3])
+          : "memory");
+    }
+  } else
+#endif
+  {
+    CUPOLA_UNROLL for (int i = 0; i < N; ++i) add(to + i, values[i]);
+  }
+}
+template <class T, int N>
+CUPOLA_DEVICE void mul(T* to, const Wide<T> (&values)[N]) {
+  CUPOLA_UNROLL for (int i = 0; i < N; ++i) mul(to + i, values[i]);
+}
+template <class T, int N>
+CUPOLA_DEVICE void min(T* to, const Wide<T> (&values)[N]) {
+  const Run<T, N> seen = load_run<N>(to);
+  CUPOLA_UNROLL for (int i = 0; i < N; ++i) extreme<false>(to + i, values[i], widen(seen.at[i]));
+}
+template <class T, int N>
+CUPOLA_DEVICE void max(T* to, const Wide<T> (&values)[N]) {
+  const Run<T, N> seen = load_run<N>(to);
+  CUPOLA_UNROLL for (int i = 0; i < N; ++i) extreme<true>(to + i, values[i], widen(seen.at[i]));
 }
 
 }  // namespace atomic
