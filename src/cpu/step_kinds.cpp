@@ -102,6 +102,29 @@ Reaches sort(const Parameters& p) {
   return {Reach::dense(p.shape("shape"), p["dtype"]), Reach::dense(p.shape("shape"), DType::i64)};
 }
 
+Reaches search(const Parameters& p) {
+  const Ints shape = p.shape("shape");
+  p.expect(shape.size() == 3);
+  const DType dtype = p["dtype"].get<DType>() == DType::i64 ? DType::i64 : wide_float(p);
+  return {Reach::dense({shape[0], shape[1]}, dtype), Reach::dense({shape[0], shape[2]}, dtype),
+          Reach::dense({shape[0], shape[2]}, DType::i64)};
+}
+
+Reaches bag(const Parameters& p) {
+  const Ints table = p.shape("table"), result = p.shape("output");
+  const int64_t ids = p.size("ids"), offsets = p.size("offsets");
+  const DType dtype = p["dtype"];
+  p.expect(is_float(dtype) && table.size() == 2 && result.size() == 2);
+  p.expect(result[0] <= offsets && table[1] <= result[1] && p.integer(p["skipped"]) >= -1);
+  p.expect(p["mode"] == "sum" || p["mode"] == "mean" || p["mode"] == "max");
+  Reaches reaches{Reach::dense(table, dtype), Reach::dense({ids}, DType::i64),
+                  Reach::dense({offsets}, DType::i64),
+                  Reach::strided({result[0], table[1]}, {result[1], 1}, dtype),
+                  Reach::dense({}, DType::i32)};
+  if (p.operands() > reaches.size()) reaches.push_back(Reach::dense({ids}, dtype));
+  return reaches;
+}
+
 Reaches nms(const Parameters& p) {
   const int64_t boxes = p.size("boxes");
   return {Reach::dense({boxes, 4}, wide_float(p)), Reach::dense({boxes}, DType::i64),
@@ -135,6 +158,8 @@ const StepKinds& step_kinds() {
       {"cpu.masked_attention", attention, task<prepare_attention>},
       {"cpu.scan", scan, task<prepare_scan>},
       {"cpu.sort", sort, task<prepare_sort>},
+      {"cpu.search", search, task<prepare_search>},
+      {"cpu.bag", bag, task<prepare_bag>},
       {"cpu.nms", nms, task<prepare_nms>},
       {"cpu.roi_align", roi_align, task<prepare_roi_align>},
   }};

@@ -50,6 +50,8 @@ const Backend& backend() {
       kCudnn,
       kScan,
       kSort,
+      kSearch,
+      kBag,
       kScatter,
       kNms,
       kRoiAlign,

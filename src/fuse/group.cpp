@@ -8,6 +8,7 @@
 #include <set>
 
 #include "ir/analysis.h"
+#include "ir/sorting.h"
 #include "ir/tangle.h"
 
 namespace cupola {
@@ -119,6 +120,7 @@ class Grouping {
     if (!has_room(group) || is_repeated(graph_, node) || head(group).op == Op::scatter) {
       return false;
     }
+    if (gathers_sorted_keys(graph_, node)) return group_of_[node.operands.back()] == group;
     if (node.op == Op::reduce) {
       if (is_anchored(group) || node.sizes("axes") != head(group).sizes("axes") ||
           graph_[node.operands[0]].type.shape != swept_shape(group)) {

@@ -3,10 +3,14 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "ir/bags.h"
 #include "ir/masking.h"
+#include "ir/sorting.h"
 
 namespace cupola {
 namespace {
+
+bool is_position(DType dtype) { return dtype == DType::i32 || dtype == DType::i64; }
 
 class Inference {
  public:
@@ -30,6 +34,8 @@ class Inference {
     if (node_.op == Op::pool) return {in(0).dtype, pool()};
     if (node_.op == Op::scan) return scan();
     if (node_.op == Op::sort) return sort();
+    if (node_.op == Op::search) return search();
+    if (node_.op == Op::bag) return bag();
     if (node_.op == Op::scatter) return scatter();
     if (node_.op == Op::nms) return nms();
     if (node_.op == Op::roi_align) return roi_align();
@@ -165,7 +171,48 @@ class Inference {
 
   [[nodiscard]] Type sort() const {
     expect(in(0).rank() > 0, "an axis");
-    return {DType::i64, in(0).shape};
+    if (node_.attributes.contains("ranks")) expect_one_an_axis({"ranks"}, 2);
+    const auto [first, ranks] = Ranks::of(graph_, node_);
+    Shape shape = in(0).shape;
+    expect(!is_less(first, 0) && !is_less(ranks, 0) && !is_less(shape.back(), first + ranks),
+           "ranks that its rows have");
+    shape.back() = ranks;
+    return {DType::i64, shape};
+  }
+
+  [[nodiscard]] Type search() const {
+    const Shape &rows = in(0).shape, &values = in(1).shape;
+    expect(in(0).dtype == in(1).dtype && is_position(node_.type.dtype),
+           "operands of one dtype, and a result of i32 or i64");
+    expect(rows.size() == 1 || (!rows.empty() && rows.size() == values.size() &&
+                                std::equal(rows.begin(), rows.end() - 1, values.begin())),
+           "one row, or one for each row of values");
+    return {node_.type.dtype, values};
+  }
+
+  [[nodiscard]] Type bag() const {
+    const std::string& mode = node_.text("mode");
+    const auto tables = static_cast<int>(node_.sizes("skipped").size());
+    expect(mode == "sum" || mode == "mean" || mode == "max", "another mode");
+    expect(tables > 0 && (count() == 3 * tables || (count() == 4 * tables && mode == "sum")),
+           "rows, ids, offsets and perhaps the weights of a sum, for each table");
+    expect(is_float(in(0).dtype) && in(0).rank() == 2 && is_position(in(1).dtype),
+           "a matrix of floats, and ids of i32 or i64");
+    const Expr width = in(0).shape[1];
+    expect(declared().size() == 2 && declared()[1] == width * tables, "the columns of each table");
+    for (const BagTable& table : tables_of(node_)) {
+      const Type &rows = graph_[table.rows].type, &ids = graph_[table.ids].type;
+      const Type& offsets = graph_[table.offsets].type;
+      expect(rows.dtype == in(0).dtype && rows.rank() == 2 && rows.shape[1] == width,
+             "tables of one dtype and width");
+      expect(ids.dtype == in(1).dtype && ids.rank() == 1, "vectors of ids of one dtype");
+      expect(offsets == Type{ids.dtype, {declared()[0]}} ||
+                 offsets == Type{ids.dtype, {declared()[0] + 1}},
+             "an offset for each bag, and perhaps one more");
+      expect(!table.weights || graph_[*table.weights].type == Type{rows.dtype, ids.shape},
+             "a weight for each id");
+    }
+    return {in(0).dtype, declared()};
   }
 
   [[nodiscard]] Type nms() const {

@@ -190,6 +190,7 @@ class RowAnalysis {
       case Op::rms_norm: return std::ranges::count(node.ints("axes"), axis) == 0;
       case Op::scan: return node.integer("axis") != axis;
       case Op::sort: return axis < rank - 1;
+      case Op::search: return i == 1 || axis < rank - 1;
       case Op::unfold:
       case Op::pool:
       case Op::attention: return axis == 0;

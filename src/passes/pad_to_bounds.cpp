@@ -70,6 +70,11 @@ class Padder {
       case Op::scatter: return scatter(node, operands);
       case Op::attention: return attention(node, operands);
       case Op::sort: operands[0] = sorting_last(node); break;
+      case Op::search: expect_fixed(node, {b_.type(operands[0]).rank() - 1}); break;
+      case Op::bag:
+        expect_fixed(node, {0, 1});
+        operands[2] = closed_offsets(node);
+        break;
       case Op::reduce: mask(0, node.ints("axes"), parse_op(node.text("combine"))); break;
       case Op::softmax: mask(0, node.ints("axes"), Op::max); break;
       case Op::pool: mask(0, axes_from(0, 1), parse_op(node.text("combine"))); break;
@@ -272,6 +277,16 @@ class Padder {
                         : is_float(keys.dtype)          ? Scalar(NAN)
                                                         : identity(Op::min, keys.dtype);
     return masked(sort.operands[0], {keys.rank() - 1}, last);
+  }
+
+  /// Offsets that end the last real bag at the last real id. The bags after it are empty. The front
+  /// end gives a bag one table.
+  Value closed_offsets(const Node& bag) {
+    const Value old = bag.operands[2];
+    const Shape all{counts_.most(bag.type.shape[0]) + 1};
+    const Value given = b_.pad(mapped_[old], all);
+    const Value end = b_.cast(counts_.compute(shape_of(bag.operands[1])[0], all), b_.dtype(given));
+    return b_.add(Op::where, {within(Counts::coordinates(all), shape_of(old), all), given, end});
   }
 
   /// The front end gives an attention one mask at most, which is a boolean or a bias.

@@ -73,6 +73,10 @@ Graph shorten_linear_maps(const Graph& graph, const PassContext& context);
 /// and value projections do.
 Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
 
+/// Makes one bag of those that are alike but for their tables, so that one launch takes them all.
+/// Where they are concatenated, their results already lie side by side.
+Graph merge_bags(const Graph& graph, const PassContext& context);
+
 /// Puts the layers that read one input, and stay separate, next to each other, where one launch can
 /// take them all.
 Graph gather_siblings(const Graph& graph, const PassContext& context);

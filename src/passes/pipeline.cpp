@@ -34,6 +34,7 @@ constexpr std::array kPipeline{
     CUPOLA_OPTIONAL_PASS(fold_scales),
     CUPOLA_OPTIONAL_PASS(merge_parallel_convolutions),
     CUPOLA_PASS(merge_sibling_matmuls),
+    CUPOLA_PASS(merge_bags),
     CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.
     CUPOLA_PASS(simplify),
     CUPOLA_OPTIONAL_PASS(shorten_linear_maps),  // After narrowing, to keep a moved sum wide.

@@ -22,7 +22,8 @@ std::optional<Value> without_empty_operands(Builder& b, const Node& node) {
   Values kept = node.operands;
   if (std::erase_if(kept, [&](Value v) { return is_empty(b.type(v)); }) == 0) return std::nullopt;
   if (node.op == Op::concat) return b.concat(kept, node.integer("axis"));
-  if (node.op == Op::gather) return std::nullopt;  // Every index is a fault, to be reported.
+  // Every index is a fault, to be reported.
+  if (node.op == Op::gather || node.op == Op::bag) return std::nullopt;
   if (node.op == Op::scatter) return node.operands[0];
   if (!node.attributes.contains("combine")) return b.literal(0, node.type);
   const Scalar start = identity(parse_op(node.text("combine")), node.type.dtype);

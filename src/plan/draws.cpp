@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "base/half.h"
+#include "ir/analysis.h"
+#include "ir/bags.h"
 
 namespace cupola {
 namespace {
@@ -13,8 +15,35 @@ constexpr double kShareOfFalse = 0.125;
 
 bool is_integer(DType dtype) { return !is_float(dtype) && dtype != DType::boolean; }
 
-/// For each integer value that goes into an index, the shortest axis that it picks from.
-std::map<Value, int64_t> index_extents(const Graph& graph, const Bindings& sizes) {
+/// Operands that hold positions, each with the length of the axis that those lie along.
+using Positions = std::vector<std::pair<Value, Expr>>;
+
+Positions indices_of(const Graph& graph, const Node& node) {
+  Positions indices;
+  if (node.op == Op::gather || node.op == Op::scatter) {
+    for (Expr size : graph[node.operands[0]].type.shape) {
+      indices.emplace_back(node.operands[indices.size() + 1], size);
+    }
+  } else if (node.op == Op::bag) {
+    for (const BagTable& table : tables_of(node)) {
+      indices.emplace_back(table.ids, graph[table.rows].type.shape[0]);
+    }
+  }
+  return indices;
+}
+
+Positions offsets_of(const Graph& graph, const Node& node) {
+  if (node.op != Op::bag) return {};
+  Positions offsets;
+  for (const BagTable& table : tables_of(node)) {
+    offsets.emplace_back(table.offsets, graph[table.ids].type.shape[0]);
+  }
+  return offsets;
+}
+
+/// For each integer value that goes into some positions, the shortest axis that they lie along.
+std::map<Value, int64_t> extents_of(Positions (*positions_of)(const Graph&, const Node&),
+                                    const Graph& graph, const Bindings& sizes) {
   std::map<Value, int64_t> extents;
   const auto limit = [&](Value value, int64_t extent) {
     if (!is_integer(graph[value].type.dtype)) return;
@@ -22,15 +51,12 @@ std::map<Value, int64_t> index_extents(const Graph& graph, const Bindings& sizes
     known = std::min(known, extent);
   };
   for (Value value = graph.size(); value-- > 0;) {
-    const Node& node = graph[value];
-    const bool indexes = node.op == Op::gather || node.op == Op::scatter;
-    const size_t axes = indexes ? graph[node.operands[0]].type.shape.size() : 0;
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      if (0 < i && i <= axes) {
-        limit(node.operands[i], graph[node.operands[0]].type.shape[i - 1].evaluate(sizes));
-      } else if (extents.contains(value)) {
-        limit(node.operands[i], extents[value]);
-      }
+    const Positions positions = positions_of(graph, graph[value]);
+    for (const auto& [operand, size] : positions) limit(operand, size.evaluate(sizes));
+    for (Value operand : graph[value].operands) {
+      const bool is_position =
+          std::ranges::count(positions, operand, &Positions::value_type::first) > 0;
+      if (!is_position && extents.contains(value)) limit(operand, extents[value]);
     }
   }
   return extents;
@@ -46,11 +72,22 @@ Draw draw_of(DType dtype) {
 }  // namespace
 
 std::vector<Draw> draws_for(const Graph& graph, const Bindings& sizes) {
-  const std::map<Value, int64_t> extents = index_extents(graph, sizes);
+  const std::map<Value, int64_t> extents = extents_of(indices_of, graph, sizes);
+  const std::map<Value, int64_t> bagged = extents_of(offsets_of, graph, sizes);
+  std::set<Value> searched;
+  for (const Node& node : graph.nodes) {
+    if (node.op == Op::search) searched.insert(look_through_views(graph, node.operands[0]));
+  }
   std::vector<Draw> draws;
   for (Value input : graph.inputs) {
-    const DType dtype = graph[input].type.dtype;
+    const auto& [dtype, shape] = graph[input].type;
     Draw& draw = draws.emplace_back(draw_of(dtype));
+    if (bagged.contains(input) && !shape.empty()) {
+      draw = {.low = 0,
+              .high = static_cast<double>(bagged.at(input)),
+              .ascent = shape.back().evaluate(sizes)};
+    }
+    if (searched.contains(input) && !shape.empty()) draw.ascent = shape.back().evaluate(sizes);
     if (!extents.contains(input)) continue;
     const double largest = std::exp2(8. * static_cast<double>(size_of(dtype)) - 1) - 1;
     draw = {0, std::clamp(static_cast<double>(extents.at(input) - 1), 0., largest), true};
@@ -73,8 +110,10 @@ std::vector<Draw> draws_for(const Region& region, const Bindings& sizes) {
 std::string random_bytes(DType dtype, int64_t count, const Draw& draw,
                          std::minstd_rand& generator) {
   std::string bytes(count * size_of(dtype), '\0');
-  const auto element = [&]<class T>(T) {
-    const double share = static_cast<double>(generator()) / std::minstd_rand::modulus;
+  const auto element = [&]<class T>(T, int64_t i) {
+    const double share = draw.ascent > 0
+                             ? static_cast<double>(i) / static_cast<double>(draw.ascent)
+                             : static_cast<double>(generator()) / std::minstd_rand::modulus;
     if constexpr (std::is_same_v<T, bool>) {
       return share > kShareOfFalse;
     } else if constexpr (std::is_integral_v<T>) {
@@ -85,7 +124,7 @@ std::string random_bytes(DType dtype, int64_t count, const Draw& draw,
   };
   with_type(dtype, [&]<class T>(T type) {
     for (int64_t i = 0; i < count; ++i) {
-      const T value = element(type);
+      const T value = element(type, i);
       std::memcpy(&bytes[i * sizeof(T)], &value, sizeof(T));
     }
   });

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/analysis.h"
+#include "ir/bags.h"
 
 namespace cupola {
 namespace {
@@ -24,6 +25,14 @@ Expr elements_read(const Graph& graph, Value value) {
   for (Value user = value + 1; user < graph.size(); ++user) {
     const Node& node = graph[user];
     if (std::ranges::count(node.operands, value) == 0) continue;
+    if (node.op == Op::bag) {
+      for (const BagTable& table : tables_of(node)) {
+        const Expr ids = graph[table.ids].type.elements();
+        if (table.rows == value) read = read + ids * graph[value].type.shape[1];
+        if (table.ids == value || table.offsets == value || table.weights == value) return all;
+      }
+      continue;
+    }
     if (node.operands[0] != value) return all;
     if (node.op == Op::reshape || node.op == Op::permute) {
       read = read + elements_read(graph, user);

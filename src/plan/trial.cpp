@@ -34,8 +34,9 @@ Trial::Trial(Device& device, const Plan& signature, std::vector<Draw> draws)
 
 void Trial::fill(size_t input) {
   const Tensor& tensor = inputs_[input];
-  const int64_t count = std::min(tensor.elements, kPattern);
-  tile(tensor, random_bytes(tensor.dtype, count, draws_[input], generator_));
+  const Draw& draw = draws_[input];
+  const int64_t count = std::min(tensor.elements, draw.ascent > 0 ? draw.ascent : kPattern);
+  tile(tensor, random_bytes(tensor.dtype, count, draw, generator_));
 }
 
 void Trial::keep_indices_in_range(const Executable& executable,

@@ -34,6 +34,33 @@ def test_views_that_only_regroup_become_one_reshape():
     rewrites("simplify", before, after)
 
 
+def test_bags_of_several_tables_become_one():
+    before = """
+        %ids: i64[6] = input(index=0)
+        %offsets: i64[2] = input(index=1)
+        %a: f32[9, 4] = weight(name="a")
+        %first: f32[2, 4] = bag(%a, %ids, %offsets, mode="sum", skipped=[-1])
+        %b: f32[7, 4] = weight(name="b")
+        %others: i64[6] = abs(%ids)
+        %second: f32[2, 4] = bag(%b, %others, %offsets, mode="sum", skipped=[3])
+        %largest: f32[2, 4] = bag(%b, %ids, %offsets, mode="max", skipped=[-1])
+        %y: f32[2, 12] = concat(%first, %second, %largest, axis=1)
+        return %y
+    """
+    after = """
+        %0: i64[6] = input(index=0)
+        %1: i64[2] = input(index=1)
+        %2: f32[9, 4] = weight(name="a")
+        %3: f32[7, 4] = weight(name="b")
+        %4: i64[6] = abs(%0)
+        %5: f32[2, 8] = bag(%2, %0, %1, %3, %4, %1, mode="sum", skipped=[-1, 3])
+        %6: f32[2, 4] = bag(%3, %0, %1, mode="max", skipped=[-1])
+        %7: f32[2, 12] = concat(%5, %6, axis=1)
+        return %7
+    """
+    rewrites("merge_bags", before, after)
+
+
 def test_a_widening_cast_can_be_undone_and_a_narrowing_one_cannot():
     before = """
         %x: f16[4] = input(index=0)

@@ -139,6 +139,21 @@ def test_scatter_combines_repeated_indices(device, dtype):
     assert_same(Compiled(scatters(dtype, combines, 0, 9), device)(*inputs), expected)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16", "i32"])
+def test_scatter_of_extremes_of_either_sign(device, dtype):
+    x, updates = ((torch.randn(rows, 8) * 9).to(DTYPES[dtype]) for rows in (5, 300))
+    x[:, 0], updates[:, 0] = -x[:, 0].abs() - 1, -updates[:, 0].abs() - 1
+    x[:, 1], updates[:, 1] = x[:, 1].abs() + 1, updates[:, 1].abs() + 1
+    if x.is_floating_point():
+        x[0], x[1], updates[5, :4], updates[6, 4:] = math.nan, -math.nan, math.nan, -math.nan
+        updates[7, 2], updates[8, 3] = math.inf, -math.inf
+    rows = torch.randint(5, (300, 1))
+    rows[5:9] = torch.tensor([[2], [2], [3], [3]])
+    expected = [one_by_one(combine, x, rows, updates) for combine in ("min", "max")]
+    compiled = Compiled(scatters(dtype, ["min", "max"], 0, 300), device)
+    assert_same(compiled(x, rows, updates), expected)
+
+
 def test_ordered_scatter_has_the_bits_of_a_loop(device):
     compiled = Compiled(scatters("f32", ["add", "copy"], 1), device, n=(0, 9, 400))
     for count in (0, 1, 400):
@@ -203,6 +218,6 @@ def test_concat_of_a_thousand_parts(device):
 )
 def test_kernels_compile(target, dtype):
     assert Compiled(scans(dtype, [3, 900], 1, ["add"]), target).steps == ["scan"]
-    assert Compiled(sorts(dtype, [3, 2000]), target).steps == ["sort"] * 4
+    assert Compiled(sorts(dtype, [3, 2000]), target).steps == ["sort"] * 2
     assert Compiled(scatters(dtype, ["add"], 0, 9), target).steps == ["copy", "scatter"]
     assert Compiled(scatters(dtype, ["max"], 1, 9), target).steps[-1] == "scatter"

@@ -49,6 +49,11 @@ def others():
         (lambda x: (attend(x), attend(x.double())), [randn(1, 2, 40, 32)]),
         (lambda x: (x.softmax(1), x.t().contiguous()), [randn(500, 20_000)]),
         (lambda x: (x.cumsum(1), x.index_add(0, x.argmax(1), x)), [randn(64, 64)]),
+        (
+            lambda x: (x.sort(), x.topk(9), x.median(1), torch.bucketize(x, x[0])),
+            [randn(9, 20_000)],
+        ),
+        (nn.EmbeddingBag(9, 8), [torch.randint(9, (4, 40))]),
         (lambda x, b: roi_align(x, [b[nms(b, b[:, 0], 0.5)]], 2), [randn(1, 8, 9, 9), randn(9, 4)]),
     ]
 

@@ -1,6 +1,5 @@
 """Ops that read at positions held in tensors."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,9 +9,9 @@ from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.registry import aten, lowers
 from cupola.lower.selection import coordinates, true_positions
-from cupola.lower.tensor import Shape, Tensor, broadcast_shapes
+from cupola.lower.tensor import Shape, Tensor, broadcast_shapes, require_one_dtype
 
-_SUM, _MEAN, _MAX = range(3)  # ATen's codes for what an embedding bag computes.
+_BAG_MODES = ("sum", "mean", "max")  # In the order of ATen's codes.
 
 
 @lowers(aten.embedding.default)
@@ -33,24 +32,17 @@ def embedding_bag(
     include_last_offset: bool,
     skipped: int,
 ) -> list[Tensor]:
-    """Rows that belong to no bag go to a spare one. The other results serve the backward pass."""
-    builder, (bags, width), count = table.builder, out.shape, index.shape[0]
-    # A row's bag is the number of offsets up to it, less one.
-    starts = builder.literal(0, torch.int64, [count + 1]).scatter(
-        [offsets], builder.literal(1, torch.int64, offsets.shape), "add"
+    """The other results serve the backward pass."""
+    require_one_dtype(table, weights)
+    dtype = torch.promote_types(index.dtype, offsets.dtype)
+    operands = [table, index.to(dtype), offsets.to(dtype)]
+    if weights is not None:
+        operands.append(weights.reshape(index.shape))
+    shape = [offsets.shape[0] - int(include_last_offset), table.shape[1]]
+    bags = table.builder.add(
+        "bag", operands, shape=shape, mode=_BAG_MODES[mode], skipped=[max(skipped, -1)]
     )
-    bag = starts.scan("add", 0).slice(0, 0, count) - 1
-    bag = index.eq(skipped).where(bags, bag)
-    rows = table.take(0, index).widen()
-    rows = rows if weights is None else rows * weights.unsqueeze(1)
-    positions = bag.unsqueeze(1).broadcast(rows.shape).along(0)
-    start = builder.literal(-math.inf if mode == _MAX else 0, rows.dtype, [bags + 1, width])
-    result = start.scatter(positions, rows, "max" if mode == _MAX else "add", ordered=mode != _MAX)
-    if mode != _SUM:
-        sizes = builder.literal(0, torch.int32, [bags + 1])
-        sizes = sizes.scatter([bag], builder.literal(1, torch.int32, [count]), "add").unsqueeze(1)
-        result = result / sizes.max(1) if mode == _MEAN else sizes.eq(0).where(0, result)
-    return [out.cast(result.slice(0, 0, bags))]
+    return [bags.reshape(out.shape)]
 
 
 @lowers(aten.index_select.default)

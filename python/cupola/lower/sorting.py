@@ -8,7 +8,7 @@ from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.reductions import extreme
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Operand, Tensor
+from cupola.lower.tensor import Operand, Tensor, promote
 
 
 @lowers(aten.sort.default)
@@ -62,17 +62,28 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """A bisection, unrolled for the longest row that the range allows."""
+    length, right = rows.shape[-1], right or side == "right"
+    rows = rows if sorter is None else rows.take_along(-1, sorter)
+    if rows.builder.is_counted(length):
+        return _bisection(out, rows, values, right)
+    dtype = promote(rows, values)
+    (values,) = rows.builder.align([values], dtype, out.shape, exact=False)
+    if rows.rank > 1:
+        rows = rows.reshape([*values.shape[:-1], length])
+    return rows.builder.add("search", [rows.to(dtype), values], out.dtype, right=int(right))
+
+
+def _bisection(out: Result, rows: Tensor, values: Operand, right: bool) -> Tensor:
+    """For a length that depends on data. It is unrolled for the longest row."""
     length = rows.shape[-1]
     longest = length.range[1] if isinstance(length, Size) else length
-    rows = rows if sorter is None else rows.take_along(-1, sorter)
     rows = rows.pad(-1, 0, Size.max(length, 1))  # Even an empty row is probed.
     low, high = (rows.builder.literal(each, torch.int64, out.shape) for each in (0, length))
     for _ in range(min(longest, 2**40).bit_length()):
         middle = (low + high) / 2
         index = middle.min(rows.shape[-1] - 1)
         probe = rows.take(0, index) if rows.rank == 1 else rows.take_along(-1, index)
-        stays = (probe > values if right or side == "right" else probe >= values) | low.eq(high)
+        stays = (probe > values if right else probe >= values) | low.eq(high)
         low, high = stays.where(low, middle + 1), stays.where(middle, high)
     return out.cast(low)
 
@@ -89,5 +100,8 @@ def _ranked(
 ) -> list[Tensor]:
     """The elements of some consecutive ranks, and where they were."""
     x = x.at_least_1d().move_axis(axis, -1)
-    index = x.unary("sort", descending=int(descending)).slice(-1, first, count)
+    if same(count, x.shape[-1]) or x.builder.is_counted(first, count):
+        index = x.unary("sort", descending=int(descending)).slice(-1, first, count)
+    else:
+        index = x.unary("sort", descending=int(descending), ranks=[first, count])
     return [y.move_axis(-1, axis).reshape(out.shape) for y in (x.take_along(-1, index), index)]

@@ -10,7 +10,18 @@ from cupola.base.text import printable
 LAUNCH, SIDE_BY_SIDE = "launch overhead", "branches side by side"
 
 # A kernel is named for the first of these that it has.
-_MAIN_OPS = ("attention", "convolution", "matmul", "pool", "scan", "sort", "scatter", "reduce")
+_MAIN_OPS = (
+    "attention",
+    "convolution",
+    "matmul",
+    "pool",
+    "scan",
+    "sort",
+    "search",
+    "bag",
+    "scatter",
+    "reduce",
+)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ Step generic_step(const Graph& graph, const Problem& problem, Sources& sources);
 /// These run a float anchor alone, and leave the work around it to generic steps.
 extern const Tactic kMatmul, kConvolution, kAttention, kNms, kRoiAlign;
 /// These take any dtype.
-extern const Tactic kScan, kSort;
+extern const Tactic kScan, kSort, kSearch;
+extern const Tactic kBag;
 
 }  // namespace cupola::cpu

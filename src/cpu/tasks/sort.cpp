@@ -37,13 +37,52 @@ class Sort final : public Task {
   bool is_descending_;
 };
 
+/// It probes what eager probes, which matters in a row that has a NaN.
+template <class T>
+class Search final : public Task {
+ public:
+  Search(const Json& parameters, const Bindings& sizes)
+      : shape_(evaluate_at(parameters.at("shape"), sizes)), is_right_(parameters.at("right")) {}
+
+  void launch(std::span<void* const> operands, Stream /*stream*/) const override {
+    constexpr int64_t kCyclesAValue = 50;
+    const int64_t length = shape_[1], each = shape_[2];
+    parallel_ranges(shape_[0] * each, kCyclesAValue, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const T* row = static_cast<const T*>(operands[0]) + i / each * length;
+        const T value = static_cast<const T*>(operands[1])[i];
+        int64_t low = 0;
+        for (int64_t high = length; low < high;) {
+          const int64_t middle = low + (high - low) / 2;
+          const bool stays = is_right_ ? row[middle] > value : row[middle] >= value;
+          stays ? high = middle : low = middle + 1;
+        }
+        static_cast<int64_t*>(operands[2])[i] = low;
+      }
+    });
+  }
+
+ private:
+  Ints shape_;
+  bool is_right_;
+};
+
+template <template <class> class Typed>
+std::shared_ptr<const Task> prepare_for_keys(const Json& parameters, const Bindings& sizes) {
+  if (parameters.at("dtype").get<DType>() == DType::i64) {
+    return std::make_shared<Typed<int64_t>>(parameters, sizes);
+  }
+  return prepare_typed<Typed>(parameters, sizes);
+}
+
 }  // namespace
 
 std::shared_ptr<const Task> prepare_sort(const Json& parameters, const Bindings& sizes) {
-  if (parameters.at("dtype").get<DType>() == DType::i64) {
-    return std::make_shared<Sort<int64_t>>(parameters, sizes);
-  }
-  return prepare_typed<Sort>(parameters, sizes);
+  return prepare_for_keys<Sort>(parameters, sizes);
+}
+
+std::shared_ptr<const Task> prepare_search(const Json& parameters, const Bindings& sizes) {
+  return prepare_for_keys<Search>(parameters, sizes);
 }
 
 }  // namespace cupola::cpu

@@ -40,6 +40,16 @@ std::shared_ptr<const Task> prepare_scan(const Json& parameters, const Bindings&
 /// be i64.
 std::shared_ptr<const Task> prepare_sort(const Json& parameters, const Bindings& sizes);
 
+/// "cpu.search": the IR's op on dense rows and values, with an i64 result. `shape` is the number of
+/// rows, their length, and the number of values for each. Has `right`, and a `dtype` that may be
+/// i64.
+std::shared_ptr<const Task> prepare_search(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.bag": the IR's op for one table. The operands are the table, i64 ids, i64 offsets, the
+/// table's first column in the result, the fault flag and any weights. Has any float `dtype`,
+/// `mode`, `skipped`, the shapes `table` and `output`, and the numbers of `ids` and `offsets`.
+std::shared_ptr<const Task> prepare_bag(const Json& parameters, const Bindings& sizes);
+
 /// "cpu.nms": the IR's op on dense operands and result. Has the boxes' `dtype`, their number as
 /// `boxes`, and `threshold`.
 std::shared_ptr<const Task> prepare_nms(const Json& parameters, const Bindings& sizes);

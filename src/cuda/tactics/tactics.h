@@ -24,7 +24,7 @@ extern const Tactic kChain, kLongerChain;
 extern const Tactic kAttention, kViewedAttention;
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;
-extern const Tactic kScan, kSort, kScatter;
+extern const Tactic kScan, kSort, kSearch, kBag, kScatter;
 extern const Tactic kNms, kRoiAlign;
 
 }  // namespace cupola::cuda

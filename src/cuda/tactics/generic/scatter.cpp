@@ -7,7 +7,7 @@
 #include "cuda/backend.h"
 #include "cuda/jit/kernel.h"
 #include "cuda/tactics/common/cost.h"
-#include "cuda/tactics/generic/sort.h"
+#include "cuda/tactics/sort/sort.h"
 #include "cuda/tactics/tactics.h"
 
 namespace cupola::cuda {
@@ -40,18 +40,22 @@ Value positions_of(const Node& scatter, Builder& b) {
   return b.reshape(b.add(Op::where, {is_inside, position, b.literal(-1, type)}), {type.elements()});
 }
 
-void apply_in_order(Value scatter, Emitter& emitter) {
+void apply_in_order(Value scatter, const Problem& problem, Emitter& emitter) {
   Builder& b = emitter.builder();
   const Node& node = b[scatter];
   const Value positions = positions_of(node, b);
   const Expr count = b.type(positions).elements();
+  const Operand places = emitter.dense(positions);
+  // Narrower keys take a radix sort half as many passes.
+  const bool fits_i32 = node.type.elements().range().max <= INT32_MAX;
+  const Value keys = b.cast(positions, fits_i32 ? DType::i32 : DType::i64);
   const Operand order =
-      emit_sort(b.add(Op::sort, {positions}, {{"descending", int64_t{0}}}), emitter);
+      emit_sort(b.add(Op::sort, {keys}, {{"descending", int64_t{0}}}), problem, emitter);
   const std::string& combine = node.text("combine");
   const std::string combined =
       combine == "copy" ? "update" : fmt::format("op::{}(element, update)", combine);
   emitter.add(to_step({.source = fmt::format(kOrderedSource, node.type.dtype, combined),
-                       .operands = {emitter.dense(positions),
+                       .operands = {places,
                                     order,
                                     emitter.dense(node.operands.back()),
                                     emitter.result(scatter),
@@ -71,7 +75,7 @@ void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
   const Value scatter = problem.region.anchors()[0];
   copy_base(backend(), problem, emitter);
   if (emitter.graph()[scatter].integer("ordered") != 0) {
-    apply_in_order(scatter, emitter);
+    apply_in_order(scatter, problem, emitter);
   } else {
     apply_updates(backend(), problem, emitter);
   }

@@ -1,0 +1,229 @@
+#pragma once
+
+// A radix sort of long rows, from the last digit to the first. For each digit, one kernel counts it
+// in each tile, another sums those counts along the row, and a third moves the tiles' keys. No
+// block waits for another.
+
+#include "sort/keys.cuh"
+
+constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
+
+/// One digit's pass over rows that are cut into tiles, a block for each.
+template <class C>
+struct RadixPass {
+  using Position = typename C::Position;
+  static constexpr int kTile = C::kTile;
+
+  /// For each row: how often each tile has each digit, and then one more line, for the totals.
+  /// Summing makes that how often the tiles before it do. Rows of few tiles are not summed.
+  Position* counts;
+  i64 length;
+  int shift;
+
+  CUPOLA_DEVICE u32 tiles() const { return (length + kTile - 1) / kTile; }
+  CUPOLA_DEVICE i64 row() const { return blockIdx.x / tiles(); }
+  CUPOLA_DEVICE u32 tile() const { return blockIdx.x % tiles(); }
+  CUPOLA_DEVICE i64 start() const { return i64(tile()) * kTile; }
+  CUPOLA_DEVICE u32 size() const { return min(length - start(), i64(kTile)); }
+  CUPOLA_DEVICE Position* line(i64 row, u32 tile) const {
+    return counts + (row * (tiles() + 1) + tile) * kDigits;
+  }
+  CUPOLA_DEVICE u32 digit_of(typename C::Element key) const {
+    return OrderOf<C>::radix_of(key) >> shift & (kDigits - 1);
+  }
+};
+
+template <class C>
+CUPOLA_DEVICE void count_digits(const typename C::Element* keys, const RadixPass<C>& pass) {
+  __shared__ u32 counts[kDigits];
+  if (threadIdx.x < kDigits) counts[threadIdx.x] = 0;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  typename C::Element own[C::kItems];
+  const u32 size = pass.size();
+  KeyTile<C>::load(own, keys + pass.row() * pass.length + pass.start(), size);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < C::kItems; ++i) {
+    if (KeyTile<C>::place(i) < size) atomicAdd(&counts[pass.digit_of(own[i])], 1);
+  }
+  __syncthreads();
+  if (threadIdx.x < kDigits) pass.line(pass.row(), pass.tile())[threadIdx.x] = counts[threadIdx.x];
+}
+
+/// A block of 1,024 takes `Own` of a row's digits. Each thread has one of them in a stretch of the
+/// tiles.
+template <int Own, class C>
+CUPOLA_DEVICE void sum_counts(const RadixPass<C>& pass) {
+  using Position = typename C::Position;
+  constexpr int kStretches = 1024 / Own, kBlocks = kDigits / Own;
+  __shared__ Position sums[32][Own];
+  Position* column =
+      pass.line(blockIdx.x / kBlocks, 0) + blockIdx.x % kBlocks * Own + threadIdx.x % Own;
+  const u32 tiles = pass.tiles(), each = (tiles + kStretches - 1) / kStretches;
+  const u32 begin = min(threadIdx.x / Own * each, tiles), end = min(begin + each, tiles);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Position own = 0;
+#pragma unroll 8
+  for (u32 tile = begin; tile < end; ++tile) own += column[i64(tile) * kDigits];
+  Position through = own;
+#pragma unroll
+  for (int apart = Own; apart < 32; apart *= 2) {
+    const Position below = __shfl_up_sync(~0u, through, apart);
+    if (lane() >= apart) through += below;
+  }
+  if (lane() >= 32 - Own) sums[threadIdx.x / 32][lane() % Own] = through;
+  __syncthreads();
+#pragma unroll 8
+  for (u32 warp = 0; warp < threadIdx.x / 32; ++warp) through += sums[warp][lane() % Own];
+  if (threadIdx.x >= 1024 - Own) column[i64(tiles) * kDigits] = through;
+
+  constexpr int kAtOnce = 8;  // No load could pass the store before it.
+  Position before = through - own;
+  for (u32 tile = begin; tile < end; tile += kAtOnce) {
+    Position counts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) counts[i] = column[i64(min(tile + i, end - 1)) * kDigits];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (tile + i < end) column[i64(tile + i) * kDigits] = before;
+      before += counts[i];
+    }
+  }
+}
+
+/// The lanes that have the same digit.
+CUPOLA_DEVICE u32 peers_of(u32 digit) {
+  u32 peers = ~0u;
+#pragma unroll
+  for (int bit = 0; bit < kDigitBits; ++bit) {
+    u32 alike;  // The compiler would take twice as many instructions.
+    asm volatile(
+        "{ .reg .pred is_set; setp.ne.u32 is_set, %1, 0;"
+        "vote.sync.ballot.b32 %0, is_set, 0xffffffff; @!is_set not.b32 %0, %0; }"
+        : "=r"(alike)
+        : "r"(digit & 1 << bit));
+    peers &= alike;
+  }
+  return peers;
+}
+
+/// For a block's first kDigits threads, the sum of `x` over the threads before. All must call it.
+template <class N>
+CUPOLA_DEVICE N sum_before(N x, N (&warps)[kDigits / 32]) {
+  N before = running_sum(x) - x;
+  if (lane() == 31 && threadIdx.x < kDigits) warps[threadIdx.x / 32] = before + x;
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < kDigits / 32; ++warp)
+    before += warp < threadIdx.x / 32 ? warps[warp] : 0;
+  return before;
+}
+
+/// Sorts a tile by one digit in shared memory, so that each digit's keys leave as a run. If indices
+/// are wanted, the keys' positions go along. Config says whether an earlier pass has `carried`
+/// them, and whether they are `moved` for a later one.
+template <class C>
+CUPOLA_DEVICE void move_keys(const Sorting<C>& s, const RadixPass<C>& pass,
+                             const typename C::Position* carried, typename C::Position* moved) {
+  using Position = typename C::Position;
+  using Tile = KeyTile<C>;
+  constexpr int kWarps = C::kThreads / 32;
+  auto& shared = dynamic_shared<typename C::Shared>();
+  u32* counts = shared.counts[threadIdx.x / 32];
+#pragma unroll
+  for (int i = 0; i < kDigits; i += 32) counts[i + lane()] = 0;
+  const i64 row = pass.row(), start = row * s.length + pass.start();
+  const u32 size = pass.size();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  typename C::Element keys[C::kItems];
+  Tile::load(keys, s.keys + start, size);
+  Position earlier = 0, in_row = 0;  // How often the digit threadIdx.x occurs.
+  if (threadIdx.x < kDigits && pass.tiles() > C::kFewTiles) {
+    earlier = pass.line(row, pass.tile())[threadIdx.x];
+    in_row = pass.line(row, pass.tiles())[threadIdx.x];
+  } else if (threadIdx.x < kDigits) {
+#pragma unroll 8
+    for (u32 tile = 0; tile < pass.tiles(); ++tile) {
+      const Position count = pass.line(row, tile)[threadIdx.x];
+      earlier += tile < pass.tile() ? count : 0;
+      in_row += count;
+    }
+  }
+
+  // A key's digit, above its rank among those of its warp with that digit. Padding ranks last.
+  u32 slots[C::kItems];
+#pragma unroll
+  for (int i = 0; i < C::kItems; ++i) {
+    const u32 digit = pass.digit_of(keys[i]) | (Tile::place(i) < size ? 0 : kDigits - 1);
+    const u32 peers = peers_of(digit);
+    __syncwarp();
+    const u32 rank = counts[digit] + __popc(peers & lanes_below());
+    __syncwarp();
+    if (peers >> lane() == 1) counts[digit] = rank + 1;
+    slots[i] = digit << 16 | rank;
+  }
+  __syncthreads();
+
+  u32 in_tile = 0;
+  if (threadIdx.x < kDigits) {
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) in_tile += shared.counts[warp][threadIdx.x];
+  }
+  u32 slot = sum_before(in_tile, shared.tile_sums);
+  const Position place = sum_before(in_row, shared.row_sums) + earlier;
+  if (threadIdx.x < kDigits) {
+    shared.offsets[threadIdx.x] = place - slot;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const u32 count = shared.counts[warp][threadIdx.x];
+      shared.counts[warp][threadIdx.x] = slot;
+      slot += count;
+    }
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < C::kItems; ++i) {
+    slots[i] = counts[slots[i] >> 16] + (slots[i] & 0xffff);
+    shared.keys[slots[i]] = keys[i];
+  }
+  Position positions[C::kItems];
+  if constexpr (C::kCarried) Tile::load(positions, carried + start, size);
+  __syncthreads();
+
+  Position columns[C::kItems] = {};
+  const auto is_wanted = [&](int i) {
+    return i * C::kThreads + threadIdx.x < size && columns[i] < Position(s.count);
+  };
+#pragma unroll
+  for (int i = 0; i < C::kItems; ++i) {
+    const u32 from = i * C::kThreads + threadIdx.x;
+    const auto key = shared.keys[from];
+    columns[i] = shared.offsets[pass.digit_of(key)] + from - Position(s.first);
+    if (C::kValues && is_wanted(i)) (s.values + row * s.count)[columns[i]] = key;
+  }
+  if constexpr (C::kIndices || C::kMoved) {
+    auto& sorted = late(shared).positions;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < C::kItems; ++i) {
+      sorted[slots[i]] = C::kCarried ? positions[i] : Position(pass.start()) + Tile::place(i);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < C::kItems; ++i) {
+      const Position position = sorted[i * C::kThreads + threadIdx.x];
+      if (!is_wanted(i)) continue;
+      if constexpr (C::kIndices) {
+        (s.indices + row * s.count)[columns[i]] = s.index_of(row, position);
+      } else {
+        (moved + row * s.count)[columns[i]] = position;
+      }
+    }
+  }
+}
