@@ -94,6 +94,7 @@ class Options:
 
     `without` has rewrites to leave out. Only `verify` sets it.
     `live` has the `memory.identity` of each tensor that engines are to read where it lies.
+    With `is_piece`, those belong to a copy of the model that `compile` has made itself.
     """
 
     precision: str | None
@@ -104,6 +105,7 @@ class Options:
     torch_executed_modules: tuple["Submodules", ...] = ()
     without: tuple[str, ...] = ()
     live: frozenset[object] = frozenset()
+    is_piece: bool = False
 
     @staticmethod
     def parse(

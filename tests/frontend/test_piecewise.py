@@ -221,41 +221,63 @@ def test_a_submodule_that_an_engine_could_not_stand_for(function, make, reason):
             assert_close(compiled(x), model(x))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda body: setattr(body, "scale", 3.0),
-        lambda body: body.inner[0].bias.add_(1),
-        lambda body: body.inner[0].bias.data.add_(1),
-        lambda body: body.inner[0].bias.detach().numpy().fill(1),
-    ],
-    ids=["attribute", "weight", "data", "numpy"],
-)
-def test_a_change_on_a_path_that_the_examples_never_took(change):
+def changed_off_the_examples_path(change):
     def forward(m, x):
         if x.sum() > 100:
             change(m.body)
         return m.body(x)
 
-    model = Parts(forward, body=scaled())
+    body = Parts(
+        lambda m, x: m.inner(x) * m.scale + m.shift.tolist()[0],
+        inner=layers(),
+        scale=1.0,
+        shift=torch.zeros(1),
+    )
+    model = Parts(forward, body=body)
     compiled, x = build(model, [torch.randn(3, 4)]), torch.full((3, 4), 10.0)
     assert in_engines(compiled) == ["body"]
-    with torch.no_grad(), pytest.warns(UserWarning, match="has changed"):
+    with torch.no_grad():
         assert_close(compiled(x), model(x))
         assert_close(copy.deepcopy(compiled)(x * 0), model(x * 0))
 
 
-@pytest.mark.parametrize("is_refitted", [False, True])
-def test_an_uncounted_write_through_the_results_attributes(is_refitted, device):
-    model, x = branchy(device), torch.randn(3, 4, device=device)
-    compiled = build(model, [x])
-    for each in (model, compiled):
-        weight = each.body[0].weight.data
-        weight.copy_(weight.flip(0))
-    if is_refitted:
-        compiled.refit(model.state_dict())
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda body: setattr(body, "scale", 3.0),
+        lambda body: body.shift.numpy().fill(1),
+        lambda body: setattr(body.inner[0].bias, "data", torch.ones(4)),
+    ],
+    ids=["attribute", "plain tensor", "other memory"],
+)
+def test_a_change_that_an_engine_cannot_follow(change):
     with pytest.warns(UserWarning, match="has changed"):
+        changed_off_the_examples_path(change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda body: body.inner[0].bias.add_(1), lambda x: x.inner[0].bias.detach().numpy().fill(1)],
+    ids=["counted", "numpy"],
+)
+def test_engines_follow_a_write_to_a_weight(change):
+    changed_off_the_examples_path(change)
+
+
+def test_engines_read_the_one_copy_of_the_weights(device):
+    body = nn.Sequential(nn.Conv1d(3, 3, 3, padding=1), nn.BatchNorm1d(3))
+    head = nn.Sequential(nn.Linear(4, 512), nn.Linear(512, 512))
+    model, x = branchy(device, body=body, head=head), torch.randn(2, 3, 4, device=device)
+    compiled = build(model, [x])
+    assert compiled.report.memory.weights < 1.1 * sum(x.nbytes for x in model.parameters())
+    twin, before = copy.deepcopy(compiled), copy.deepcopy(model)
+    for _ in range(3):
+        for each in (model, compiled):
+            for weight in (each.body[0].weight.data, each.head[1].weight.data):
+                weight.copy_(weight.roll(1, 0))
+            each.body[1].running_var.data.mul_(2)
         assert_matches(compiled, model, [x])
+    assert_matches(twin, before, [x])
 
 
 def test_results_keep_the_strides_that_a_view_needs(device):

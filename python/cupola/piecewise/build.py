@@ -1,6 +1,8 @@
 """From a model that export refuses to a module that keeps its Python around engines."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +42,11 @@ def compile_pieces(
     options: Options,
 ) -> PiecewiseModule:
     """`take` compiles a whole model. It has raised `refusal` for the other arguments."""
-    division, arguments = _divided(refusal, take, model, inputs, kwargs, dynamic_shapes, options)
-    twin, device = copy_of(model), arguments.device
+    copied = functools.cache(lambda: copy_of(model))
+    division, arguments = _divided(
+        refusal, take, model, copied, inputs, kwargs, dynamic_shapes, options
+    )
+    twin, device = copied(), arguments.device
     pieces = [
         Piece(
             path,
@@ -86,7 +91,9 @@ def cover_pieces(
     options: Options,
 ) -> tuple[int, list[Fallback]]:
     """The same for a dry run, which gives a count of engines and what they could not run."""
-    division, _ = _divided(refusal, take, model, inputs, kwargs, dynamic_shapes, options)
+    division, _ = _divided(
+        refusal, take, model, lambda: model, inputs, kwargs, dynamic_shapes, options
+    )
     parts = [(path, *found) for path, forms in division.pieces.items() for _, found in forms]
     inside = (x for path, _, fallbacks in parts for x in reports.fallbacks_in(path, fallbacks))
     return sum(engines for _, engines, _ in parts), [*division.in_python, *inside]
@@ -116,6 +123,7 @@ def _divided(
     refusal: CaptureError,
     take: Take[T],
     model: object,
+    twin: Callable[[], nn.Module],
     inputs: object,
     kwargs: object,
     dynamic_shapes: object,
@@ -132,7 +140,9 @@ def _divided(
             f"{refusal}\nWith fallback=True, its Python is kept and its submodules are compiled."
         ) from None
     with TURN:
-        division = divide(model, arguments, dynamic_shapes is not None, options, refusal, take)
+        division = divide(
+            model, arguments, dynamic_shapes is not None, options, refusal, take, twin
+        )
     return division, arguments
 
 
@@ -140,7 +150,7 @@ def _may_divide(model: nn.Module, arguments: Arguments, options: Options) -> boo
     """Engines for another target are only for saving."""
     is_local = options.target in (None, architecture_of(arguments.device))
     has_parts = any(children_with_weights(dict(model.named_modules()), ""))
-    return is_local and has_parts and not options.live
+    return is_local and has_parts and (options.is_piece or not options.live)
 
 
 def _some(names: list[str]) -> str:

@@ -1,7 +1,6 @@
 """Sees the writes that PyTorch does not count, such as those through `.data` or a NumPy view."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -22,17 +21,10 @@ class Contents:
         self._known, self._is_written = list(self._read()), False
 
     def matches(self) -> bool:
-        """Once they have differed it stays False, as a refit may have taken the other values."""
+        """Once they have differed it stays False, and waits for the GPU no more."""
         if not self._is_written:
             self._is_written = not all(map(torch.equal, self._known, self._read()))
         return not self._is_written
-
-    @contextmanager
-    def updated(self) -> Iterator[None]:
-        """Around a write that is to count as no change."""
-        self.matches()
-        yield
-        self._known = list(self._read())
 
     def _read(self) -> Iterator[torch.Tensor]:
         return (torch.cat(views) for views in self._views)

@@ -52,9 +52,11 @@ def divide(
     options: Options,
     refusal: CaptureError,
     take: Take[T],
+    twin: Callable[[], nn.Module],
 ) -> Division[T]:
     """`refusal` is the whole model's, which stands if no submodule is taken.
 
+    The submodules are taken from `twin`, which is called only once the model is known to copy.
     With `all_vary`, any size may vary. Otherwise only the ranges of `arguments` and data make one.
     """
     division = Division[T]()
@@ -97,9 +99,10 @@ def divide(
             try:
                 if usage.obstacle:
                     raise UnsupportedError(usage.obstacle)
-                own = _options_for(path, modules[path], options)
+                module = twin().get_submodule(path)
+                own = _options_for(path, module, options)
                 division.pieces[path] = [
-                    (form, _taken(modules[path], form, arguments.device, all_vary, own, take))
+                    (form, _taken(module, form, arguments.device, all_vary, own, take))
                     for form in usage.forms.values()
                 ]
             except (InputError, UnsupportedError) as reason:
@@ -125,14 +128,16 @@ def _in_python(path: str, module: nn.Module, reason: str) -> Fallback:
 
 
 def _options_for(path: str, module: nn.Module, options: Options) -> Options:
-    """With `torch_executed_modules` as names within a submodule."""
+    """With `torch_executed_modules` as names within a submodule, and its weights live."""
     names = [
         name
         for name, inner in module.named_modules(remove_duplicate=False)
-        for chosen in options.torch_executed_modules
-        if chosen.has(joined(path, name), class_name(type(inner)))
+        for each in options.torch_executed_modules
+        if each.has(joined(path, name), class_name(type(inner)))
     ]
-    return replace(options, torch_executed_modules=tuple(map(Submodules, names)))
+    live = frozenset(map(memory.identity, [*module.parameters(), *module.buffers()]))
+    chosen = tuple(map(Submodules, names))
+    return replace(options, torch_executed_modules=chosen, live=live, is_piece=True)
 
 
 def _taken(

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -90,38 +90,26 @@ class PiecewiseModule(CompiledModule):
         for key in (key for key, x in state_dict.items() if torch.is_tensor(x) and key not in own):
             raise InputError(f"cannot refit, so nothing has changed: the model has no '{key}'")
 
+        new = own | {key: x for name, x in chosen.items() for key in keys[name]}
+        for path, variant in self._variants():
+            inside = (key for key in new if key.startswith(f"{path}."))
+            within = {key.removeprefix(f"{path}."): new[key] for key in inside}
+            try:
+                weights.check_rest(within, variant.compiled._executor.interface)
+            except InputError as error:
+                raise InputError(f"in '{path}', {error}") from error
+
         def change() -> None:
-            new = own | {key: x for name, x in chosen.items() for key in keys[name]}
-            with ExitStack() as stack:
-                for piece in self._pieces:
-                    stack.enter_context(piece.contents.updated())
-                self._refit_engines(new, own)
-                for name, values in chosen.items():
-                    own[name].data.copy_(values)  # Uncounted, as the engines have them too.
-            if self._home.type == "cuda":
-                torch.cuda.synchronize(self._home)
+            self._wait()
+            for name, values in chosen.items():
+                own[name].data.copy_(values)
+            self._wait()
 
         self._gate.change(change)
 
-    def _refit_engines(self, new: weights.Weights, old: weights.Weights) -> None:
-        """All of them, or on an error none."""
-
-        def within(path: str, tensors: weights.Weights) -> weights.Weights:
-            found = (key for key in tensors if key.startswith(f"{path}."))
-            return {key.removeprefix(f"{path}."): tensors[key] for key in found}
-
+    def _wait(self) -> None:
         if self._home.type == "cuda":
             torch.cuda.synchronize(self._home)
-        engines = [
-            (path, x.compiled) for path, x in self._variants() if x.compiled._executor.needs()
-        ]
-        for count, (path, compiled) in enumerate(engines):
-            try:
-                compiled.refit(within(path, new))
-            except InputError as error:
-                for done, each in engines[:count]:
-                    each.refit(within(done, old))
-                raise InputError(f"in '{path}', {error}") from error
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Report:
         if self._has_state:

@@ -3,15 +3,16 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from cupola import _core
+from cupola.base import memory
 from cupola.base.text import printable
 from cupola.base.torch_private import pytree
 from cupola.capture.snapshot import Snapshot
@@ -46,6 +47,14 @@ class Variant:
         orders = iter(self.orders)  # The caller may take a view that only such strides allow.
         return pytree.tree_map_only(torch.Tensor, lambda x: _laid_out(x, next(orders)), result)
 
+    def reading(self, copies: Mapping[object, torch.Tensor]) -> "Variant":
+        """The same plans, on the copy that each weight's `memory.identity` leads to."""
+        old = self.compiled
+        live = old._executor.live.tensors.items()
+        executor = old._executor.reader()({k: copies[memory.identity(x)].detach() for k, x in live})
+        new = CompiledModule(executor, old._state(), old.report, old._attributes)
+        return replace(self, compiled=new)
+
     @functools.cached_property
     def _is_permuted(self) -> bool:
         return any(list(order) != sorted(order) for order in self.orders)
@@ -60,7 +69,6 @@ class Piece:
 
     Attributes:
         observer: If set, it is shown each call that an engine took.
-        contents: The weights as the engines have them, once `watch` has been called.
     """
 
     def __init__(
@@ -73,27 +81,32 @@ class Piece:
         module.forward = functools.wraps(self._eager)(lambda *a, **k: self._call(a, k))
 
     def watch(self) -> None:
-        """From now on, the engines are used only while the module stays as it is."""
+        """From now on, the engines are used only while the module stays as it is.
+
+        The values of its parameters and buffers are live. A trace may have copied any other's.
+        """
         snapshot = Snapshot(self._module, {})
         self._objects, self._referents = snapshot.own_containers(), list[object]()
-        held = [*self._module.parameters(), *snapshot.own_tensors]
-        self._tensors = [x for x in held if x.layout == torch.strided and not x.is_inference()]
+        live = {id(x): x for x in (*self._module.parameters(), *self._module.buffers())}
+        plain = [x for x in snapshot.own_tensors if id(x) not in live]
+        self._tensors = [x for x in (*live.values(), *plain) if x.layout == torch.strided]
         self._object_watch = _core.ObjectWatch(self._objects, self._referents)
-        self._tensor_watch = _core.TensorWatch(self._tensors, counts_writes=True)
-        self.contents = Contents(held)
+        self._tensor_watch = _core.TensorWatch(self._tensors, counts_writes=False)
+        self._contents = Contents(plain)
 
     def copied(self, memo: dict[int, Any]) -> "Piece":
         """For the copy of the model that was made with `memo`."""
         module = memo[id(self._module)]
         module.forward = copy.deepcopy(self._eager, memo)
-        variants = copy.deepcopy(self.variants) if self._is_unchanged() else []
+        copies = {memory.identity(x): memo[id(x)] for x in self._tensors if id(x) in memo}
+        variants = [x.reading(copies) for x in self.variants] if self._is_unchanged() else []
         return Piece(self.path, module, variants, self._device)
 
     def _is_unchanged(self) -> bool:
         return (
             self._object_watch.matches()
             and self._tensor_watch.matches(self._tensors)
-            and self.contents.matches()
+            and self._contents.matches()
         )
 
     def _call(self, args: Any, kwargs: Any) -> Any:
