@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <mutex>
 #include <unordered_map>
 
@@ -56,6 +57,23 @@ class Runner {
       nb::module_::import_("cupola.errors").attr("raise_if_out_of_memory")(error.value());
       throw;
     }
+  }
+
+  /// A call within a capture, for a graph that will be replayed on `stream` alone.
+  nb::tuple capture(uintptr_t stream, const nb::args& given) {
+    Inputs inputs = take(given);
+    nb::tuple results = results_.allocate(inputs.sizes, inputs.addresses);
+    slot_for(std::bit_cast<Stream>(stream))
+        .executor.capture(inputs.sizes, inputs.addresses, current_stream(device_));
+    return results;
+  }
+
+  /// What a call begins with, for a replay of such a graph.
+  void check_faults() {
+    Slot& slot = slot_for(current_stream(device_));
+    // Whoever holds the lock is making a call, and so has just checked.
+    if (const std::unique_lock lock(slot.mutex, std::try_to_lock); lock)
+      slot.executor.check_faults();
   }
 
   /// Describes the engine at the sizes of some inputs, with a "profile". It may write to them.
@@ -264,6 +282,8 @@ void bind_runner(nb::module_& module) {
                     const std::vector<nb::object>&>(),
            "engine"_a, "outputs"_a, "scratch"_a, "live"_a = nb::tuple(), nb::keep_alive<1, 2>())
       .def("__call__", &Runner::call)
+      .def("capture", &Runner::capture)
+      .def("check_faults", &Runner::check_faults)
       .def("profile", &Runner::profile);
 }
 

@@ -45,11 +45,7 @@ void Executor::run(const Bindings& sizes, std::span<void* const> arguments) {
   const NvtxRange range("call");
   Device& device = executable_->device();
   device.check_usable();
-  if (take_fault()) [[unlikely]] {
-    refuse_index(
-        "an earlier call of this engine, whose results are meaningless. This call was not run, and "
-        "can be made again");
-  }
+  check_faults();
   Entry& entry = entry_for(sizes);
   const Schedule& schedule = *entry.schedule;
   const Gate::Pass pass = executable_->admit();
@@ -80,6 +76,25 @@ void Executor::run(const Bindings& sizes, std::span<void* const> arguments) {
   }
   if (device.is_host() && take_fault()) [[unlikely]]
     refuse_index("this call, so its results are meaningless");
+}
+
+void Executor::capture(const Bindings& sizes, std::span<void* const> arguments, Stream capturing) {
+  const std::shared_ptr<const Schedule>& schedule =
+      captured_.try_emplace(sizes, entry_for(sizes).schedule).first->second;
+  const Gate::Pass pass = executable_->admit();
+  if (live_) live_->refresh(capturing);
+  const Memory scratch = allocator_(schedule->memory.bytes());
+  std::vector<Launch> own = launches(*schedule, scratch);
+  for (Launch& launch : own) launch.patch(arguments);
+  executable_->device().record_in_call(own, schedule->variant->waits)->replay(arguments, capturing);
+}
+
+void Executor::check_faults() {
+  if (take_fault()) [[unlikely]] {
+    refuse_index(
+        "an earlier call of this engine, whose results are meaningless. This call was not run, and "
+        "can be made again");
+  }
 }
 
 void Executor::keep_own_faults() {

@@ -21,6 +21,11 @@ class Executor {
   /// Throws InputError for an index out of range: on the CPU this call's, and on a GPU that of an
   /// earlier call, in which case this one is not queued.
   void run(const Bindings& sizes, std::span<void* const> arguments);
+  /// Adds a call to the graph that is being captured on `capturing`, with its overlap and its
+  /// branches. That graph may be replayed only on this executor's stream, and while it lives.
+  void capture(const Bindings& sizes, std::span<void* const> arguments, Stream capturing);
+  /// Throws InputError if an earlier call has met an index out of range.
+  void check_faults();
   /// Before the first call: on a GPU, executors otherwise learn of each other's bad indices.
   void keep_own_faults();
   /// Records the usual sizes now, if a call could record them only in pieces.

@@ -12,7 +12,7 @@ import torch
 
 from cupola import _core
 from cupola.base import memory
-from cupola.base.torch_private import no_autocast
+from cupola.base.torch_private import no_autocast, set_grad_enabled
 from cupola.errors import InputError, raise_if_out_of_memory
 from cupola.runtime.interface import Interface
 from cupola.runtime.interpreter import Sizes
@@ -40,8 +40,9 @@ class Divided:
         self.turns = Turns(device, bool(interface.state))
 
     def run(self, *tensors: Any) -> tuple[Any, ...]:
-        for name, tensor in zip(self._names, tensors, strict=True):
+        for tensor in tensors:
             if not isinstance(tensor, torch.Tensor):
+                name = next(x for x, y in zip(self._names, tensors, strict=True) if y is tensor)
                 found = type(tensor).__name__
                 raise InputError(
                     f"input '{name}' is a {found}, but the engine takes a torch.Tensor"
@@ -56,12 +57,16 @@ class Divided:
 
     def _run(self, tensors: Sequence[Any], sizes: Sizes) -> tuple[Any, ...]:
         # The routine has every cast that was traced, and the engines expect just those dtypes.
-        with torch.no_grad(), no_autocast():
-            try:
+        had_gradients = torch.is_grad_enabled()
+        set_grad_enabled(False)  # `no_grad` would cost as much as an op.
+        try:
+            with no_autocast():
                 return tuple(self._routine(tensors, sizes))
-            except torch.OutOfMemoryError as error:
-                raise_if_out_of_memory(error)
-                raise
+        except torch.OutOfMemoryError as error:
+            raise_if_out_of_memory(error)
+            raise
+        finally:
+            set_grad_enabled(had_gradients)
 
     def _check_writes(self, tensors: Sequence[torch.Tensor]) -> None:
         if pair := memory.find_overlap(tensors, self._written):

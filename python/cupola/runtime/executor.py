@@ -16,6 +16,7 @@ from cupola.runtime.divided import Divided
 from cupola.runtime.interface import Interface, Run
 from cupola.runtime.interpreter import Interpreter, Routine
 from cupola.runtime.live import Live, Placement
+from cupola.runtime.stretches import with_graphs
 from cupola.runtime.trimming import has_counts, trimmed
 from cupola.runtime.turns import Turns
 from cupola.runtime.weights import Weights
@@ -206,8 +207,11 @@ class Placed:
         self.runners = [
             _runner(*x, live, placement) for x in zip(case.engines, dtypes, strict=True)
         ]
-        runners = [runner.__call__ for runner in self.runners]
-        steps = Interpreter(runners, self.stored, device).prepare(routine)
+        interpreter = Interpreter([x.__call__ for x in self.runners], self.stored, device)
+        if device.type == "cuda":
+            steps = with_graphs(routine, interpreter, case.engines, self.runners)
+        else:
+            steps = interpreter.prepare(routine)
         divided = Divided(steps, interface, interface.size_binder(), device)
         self.run, self.turns = divided.run, divided.turns
 

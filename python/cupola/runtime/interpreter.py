@@ -1,5 +1,6 @@
 """Follows a routine of engines and ATen calls. `build.routine` describes the data."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,15 +10,13 @@ from typing import Any, TypeAlias
 import torch
 
 from cupola.base import formula
-from cupola.base.torch_private import sym_sqrt
+from cupola.base.torch_private import sym_sqrt, unwrapped
 from cupola.errors import EngineFileError
 from cupola.runtime import batched_nms  # noqa: F401 (it defines an operator)
 from cupola.runtime.trimming import trimmed_to
 
 Routine: TypeAlias = dict[str, Any]
 Sizes: TypeAlias = Mapping[str, int]
-_Values: TypeAlias = dict[str, Any]
-_Getter: TypeAlias = Callable[[_Values, Sizes], Any]
 
 _OPERATORS = """getitem add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_
     xor lshift rshift"""
@@ -42,83 +41,94 @@ HIGHER_ORDER = (
 
 @dataclass(frozen=True)
 class Interpreter:
-    """Turns routines into closures, so that nothing in a file is ever read as Python."""
-
     engines: Sequence[Callable[..., Sequence[torch.Tensor]]]
     stored: Mapping[str, torch.Tensor]
     device: torch.device
 
     def prepare(
-        self, routine: Routine, after_each: Callable[[], None] | None = None
+        self, routine: Routine, watch: Callable[[Any], None] | None = None
     ) -> Callable[[Sequence[Any], Sizes], Any]:
         """A function of the routine's inputs and the dynamic sizes.
 
-        It calls `after_each` after each step.
+        It shows `watch` the result of each step.
         """
-        inputs, outputs = routine["inputs"], self._getter(routine["outputs"])
-        steps, needed = [], set(_values_in(routine["outputs"]))
-        for step in reversed(routine["steps"]):
-            spent = set(_values_in([step["args"], {"dict": step.get("kwargs", {})}])) - needed
-            needed |= spent
-            steps.append((self._step(step), spent))
-        steps.reverse()
+        return _Function(self).of(routine, watch)  # type: ignore[no-any-return]
 
-        def run(arguments: Sequence[Any], sizes: Sizes) -> Any:
-            values = dict(zip(inputs, arguments, strict=True))
-            for step, spent in steps:
-                step(values, sizes)
-                if after_each:
-                    after_each()
-                for name in spent:
-                    del values[name]
-            return outputs(values, sizes)
 
-        return run
+class _Function:
+    """Writes a routine as a Python function, so that a step costs no more than a line of eager's.
 
-    def _step(self, step: dict[str, Any]) -> _Getter:
-        args = self._getter(step["args"])
-        if "engine" in step:
-            engine, names = self.engines[step["engine"]], list(step["results"])
+    The source has only numbered variables and constants: nothing in a file is ever read as Python.
+    """
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+        self._constants: dict[str, Any] = {}
+        self._variables: dict[str, str] = {}
+
+    def of(self, routine: Routine, watch: Callable[[Any], None] | None) -> Any:
+        last_reads = {x: i for i, step in enumerate(routine["steps"]) for x in reads_of(step)}
+        kept = set(_values_in(routine["outputs"]))
+        lines = [f"{self._targets(routine['inputs'])} = inputs"]
+        for index, step in enumerate(routine["steps"]):
+            call, targets = self._call(step), self._targets(results_of(step))
+            lines.append(f"{targets if 'engine' in step else targets[1:-1]} = {call}")
+            if watch:
+                lines.append(f"{self._constant(watch)}({targets})")
+            spent = (x for x in set(reads_of(step)) - kept if last_reads[x] == index)
+            lines += (f"del {self._variables[name]}" for name in spent)
+        lines.append(f"return {self._expression(routine['outputs'])}")
+        defined: dict[str, Any] = {}
+        exec("\n ".join(["def routine(inputs, sizes):", *lines]), self._constants, defined)
+        return defined["routine"]
+
+    def _targets(self, names: Sequence[str]) -> str:
+        variables = [self._variables.setdefault(x, f"v{len(self._variables)}") for x in names]
+        return f"[{', '.join(variables)}]"
+
+    def _constant(self, value: object) -> str:
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def _call(self, step: dict[str, Any]) -> str:
+        arguments = list(map(self._expression, step["args"]))
+        if step.get("kwargs"):
+            arguments.append(f"**{self._expression({'dict': step['kwargs']})}")
+        if "engine" not in step:
+            function = unwrapped(find(step["call"]))
+        else:
+            function = self._interpreter.engines[step["engine"]]
             if "shapes" in step:
-                engine, names = trimmed_to(engine, step["shapes"], step["assertions"]), names[:-1]
-            return lambda values, sizes: values.update(
-                zip(names, engine(*args(values, sizes)), strict=True)
-            )
-        function, name = _find(step["call"]), step["result"]
-        kwargs = self._getter({"dict": step["kwargs"]})
+                function = trimmed_to(function, step["shapes"], step["assertions"])
+        return f"{self._constant(function)}({', '.join(arguments)})"
 
-        def call(values: _Values, sizes: Sizes) -> None:
-            values[name] = function(*args(values, sizes), **kwargs(values, sizes))
-
-        return call
-
-    def _getter(self, argument: Any) -> _Getter:
+    def _expression(self, argument: Any) -> str:
         match argument:
             case list():
-                parts = [self._getter(each) for each in argument]
-                return lambda values, sizes: [get(values, sizes) for get in parts]
+                return f"[{', '.join(map(self._expression, argument))}]"
             case {"tuple": items}:
-                listed = self._getter(items)
-                return lambda values, sizes: tuple(listed(values, sizes))
+                return f"({''.join(f'{self._expression(x)}, ' for x in items)})"
             case {"dict": entries}:
-                listed = self._getter(list(entries.values()))
-                return lambda values, sizes: dict(zip(entries, listed(values, sizes), strict=True))
+                pairs = (f"{self._constant(k)}: {self._expression(x)}" for k, x in entries.items())
+                return f"{{{', '.join(pairs)}}}"
             case {"value": name}:
-                return lambda values, _: values[name]
+                return self._variables[name]
+            case {"sizes": _}:
+                return "sizes"
             case {"size": size}:
-                return lambda _, sizes: formula.evaluate(size, sizes)
+                return f"{self._constant(functools.partial(formula.evaluate, size))}(sizes)"
             case {"carrier": symbol}:
-                empty = torch.empty(0, dtype=torch.uint8, device=self.device)
-                return lambda _, sizes: empty.new_empty((0, sizes[symbol]))
-        constant = self._constant(argument)
-        return lambda *_: constant
+                empty = torch.empty(0, dtype=torch.uint8, device=self._interpreter.device)
+                return f"{self._constant(empty.new_empty)}((0, sizes[{self._constant(symbol)}]))"
+        return self._constant(self._value(argument))
 
-    def _constant(self, argument: Any) -> Any:
+    def _value(self, argument: Any) -> Any:
         match argument:
             case {"stored": name}:
-                return self.stored[name]
+                return self._interpreter.stored[name]
             case {"device": name}:
-                return self.device if name is None else torch.device(name)
+                return self._interpreter.device if name is None else torch.device(name)
             case {"torch": name}:
                 return getattr(torch, name)
             case {"float": text}:
@@ -126,11 +136,22 @@ class Interpreter:
             case {"complex": text}:
                 return complex(text)
             case {"op": name}:
-                return _find(name)
+                return find(name)
             case {"routine": routine}:
-                run = self.prepare(routine)
+                run = self._interpreter.prepare(routine)
                 return lambda *arguments: run(arguments, {})
         return argument
+
+
+def reads_of(step: dict[str, Any]) -> Iterator[str]:
+    return _values_in([step["args"], {"dict": step.get("kwargs", {})}])
+
+
+def results_of(step: dict[str, Any]) -> list[str]:
+    """An engine's counts are used up in trimming the others."""
+    if "engine" not in step:
+        return [step["result"]]
+    return list(step["results"])[: -1 if "shapes" in step else None]
 
 
 def _values_in(argument: Any) -> Iterator[str]:
@@ -144,7 +165,7 @@ def _values_in(argument: Any) -> Iterator[str]:
             yield from _values_in(list(entries.values()))
 
 
-def _find(name: str) -> Any:
+def find(name: str) -> Any:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     try:

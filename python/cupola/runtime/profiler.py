@@ -62,11 +62,12 @@ def _follow(
 
         return run
 
-    def follow(engines: Sequence[Any], after_each: Callable[[], None] | None = None) -> None:
-        run = Interpreter(engines, case.stored, device).prepare(routine, after_each)
+    def follow(engines: Sequence[Any], mark: Callable[[], None] | None = None) -> None:
+        watch = (lambda _: mark()) if mark else None
+        run = Interpreter(engines, case.stored, device).prepare(routine, watch)
         given = tensors()
-        if after_each:
-            after_each()
+        if mark:
+            mark()
         run(given, sizes)
 
     with no_autocast():

@@ -51,7 +51,8 @@ def trimmed_to(run: Run, shapes: Shapes, assertions: Sequence[str]) -> Run:
 
 def _start_of(x: Any, shape: Sequence[int]) -> Any:
     """A copy, so that a result keeps no more memory alive than it shows."""
-    if list(x.shape) == shape:
+    if (bounds := list(x.shape)) == shape:
         return x
-    start = x.reshape(-1)[: math.prod(shape)].reshape(shape)
+    is_rows = bounds[1:] == shape[1:]  # Then it takes one op, and not three.
+    start = x[: shape[0]] if is_rows else x.reshape(-1)[: math.prod(shape)].reshape(shape)
     return start.clone() if hasattr(start, "clone") else start.copy()
