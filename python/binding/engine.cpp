@@ -37,10 +37,14 @@ struct NewWeights {
 Shared compile(const Draft& draft, const nb::dict& weights, const Texts& state_keys,
                const Texts& input_names, const Bindings& usual, const Text& device,
                const Text& target, const Text& precision, int level, const nb::callable& progress,
-               const Texts& without, bool is_live) {
+               const Texts& without, bool is_live, const nb::dict& code) {
   verify(draft.graph);
   Model model{draft.graph, {}, {state_keys.begin(), state_keys.end()}, input_names, usual, is_live};
   take_weights(weights, model);
+  for (const auto& [name, binary] : code) {
+    const auto bytes = nb::cast<nb::bytes>(binary);
+    model.code[nb::cast<std::string>(name)] = Bytes::own({bytes.c_str(), bytes.size()});
+  }
   CompileOptions options{
       device.value_or(target.value_or("cpu")), std::nullopt, level, {}, adjust_builds};
   options.without = {without.begin(), without.end()};
@@ -176,6 +180,8 @@ void bind_engine(nb::module_& module, Adjust adjust) {
           nb::rv_policy::move)
       .def("fold", fold, "weights"_a)
       .def("rebuilt", rebuilt, "weights"_a)
+      .def_prop_ro("writes_inputs",
+                   [](const CompiledModel& engine) { return !engine.plan().overwrites.empty(); })
       .def_prop_ro("is_captured",
                    [](const CompiledModel& engine) {
                      return engine.executable() && engine.executable()->is_captured();
@@ -194,7 +200,8 @@ void bind_engine(nb::module_& module, Adjust adjust) {
 
   module.def("compile", compile, "graph"_a, "weights"_a, nb::kw_only(), "state_keys"_a,
              "input_names"_a, "usual"_a, "device"_a.none(), "target"_a.none(), "precision"_a.none(),
-             "level"_a, "progress"_a, "without"_a = nb::tuple(), "is_live"_a = false);
+             "level"_a, "progress"_a, "without"_a = nb::tuple(), "is_live"_a = false,
+             "code"_a = nb::dict());
   module.def("optional_rewrites", optional_rewrites);
   module.def("kernels_compiled", kernels_compiled);
 }

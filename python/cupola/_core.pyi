@@ -81,6 +81,8 @@ class Engine:
     def rebuilt(self, weights: Mapping[str, Any]) -> Engine | None:
         """Compiles it again, for weights that `fold` refuses. None if its file predates that."""
     @property
+    def writes_inputs(self) -> bool: ...
+    @property
     def is_captured(self) -> bool:
         """Whether a caller has captured one of its calls in a CUDA graph."""
     def refit(self, folded: Folded) -> None:
@@ -180,6 +182,10 @@ class Runner:
         `live` are the engine's `live_weights`, dense and aligned. It keeps only their addresses.
         """
     def __call__(self, *inputs: object) -> tuple[torch.Tensor, ...]: ...
+    def capture(self, stream: int, /, *inputs: object) -> tuple[torch.Tensor, ...]:
+        """A call within a capture, for a graph that will be replayed on `stream` alone."""
+    def check_faults(self) -> None:
+        """Raises `InputError`, as a call would, if an earlier one met an index out of range."""
     def profile(self, *inputs: object) -> str:
         """The engine's description at these sizes, with a `profile`. It may write to the inputs."""
 
@@ -197,6 +203,7 @@ def compile(
     progress: Callable[[str, int, int], None],
     without: Sequence[str] = (),
     is_live: bool = False,
+    code: dict[str, bytes] = {},
 ) -> Engine:
     """Builds an engine on `device`, or else for the architecture `target`.
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from cupola.base import memory, subclasses
+from cupola.base.torch_private import module_of
 from cupola.build.build import Prepared, prepare
 from cupola.build.cases import cases_of
 from cupola.build.gaps import Gaps
@@ -19,10 +20,11 @@ from cupola.build.join import Joint
 from cupola.build.sketch import Sketch, sketch_of
 from cupola.capture import attributes, torchscript
 from cupola.capture.differentiation import BackwardPassError, with_backward_passes
-from cupola.capture.export import TURN, export, refuse_merged_inputs
+from cupola.capture.export import TURN, export, refuse_merged_inputs, try_model
 from cupola.capture.inputs import Arguments, Input
 from cupola.capture.records import dataclasses_opened
 from cupola.capture.refusals import CaptureError
+from cupola.capture.triton_calls import Attempt
 from cupola.errors import InputError, UnsupportedError
 from cupola.module import CompiledModule
 from cupola.options import Generation, Options, architecture_of, parse_switch, reject_unknown
@@ -116,28 +118,34 @@ def _compile_whole(
     verify: bool,
     sketches: list[Sketch] | None,
 ) -> CompiledModule:
-    model = torchscript.as_module(model)
-    with TURN, dataclasses_opened() as open_within:
-        with attributes.watched(model) as read_attributes:
-            model, program, arguments = _capture(model, inputs, kwargs, dynamic_shapes, open_within)
-            refuse_rounded_sizes(first := prepare(program, model, arguments, options))
-            cases, gaps = cases_of(first, arguments)
-        if sketches is not None:
-            sketches += [sketch_of(case)[0] for case in cases]
-        compiled = _build(cases, gaps, model, verify)
-        compiled._take(read_attributes())
-    return compiled
+    source, attempt = torchscript.as_module(model), Attempt(options)
+    while True:
+        with TURN, dataclasses_opened() as open_within, attempt:
+            with attributes.watched(source) as read_attributes:
+                model, program, arguments = _capture(
+                    source, inputs, kwargs, dynamic_shapes, open_within, attempt
+                )
+                refuse_rounded_sizes(first := prepare(program, model, arguments, options))
+                cases, gaps = cases_of(first, arguments)
+            if sketches is not None:
+                sketches[:] = [sketch_of(case)[0] for case in cases]
+            compiled = _build(cases, gaps, model, verify)
+            compiled._take(read_attributes())
+            return compiled
 
 
 def sketch(
     model: nn.Module, inputs: object, kwargs: object, dynamic_shapes: Any, options: Options
 ) -> list[tuple[Sketch, dict[str, torch.Tensor]]]:
     """Each case that `compile` would build, with its live weights. Builds nothing."""
-    source = torchscript.as_module(model)
-    with TURN, dataclasses_opened() as open_within:
-        source, program, arguments = _capture(source, inputs, kwargs, dynamic_shapes, open_within)
-        cases, _ = cases_of(prepare(program, source, arguments, options), arguments)
-        return list(map(sketch_of, cases))
+    source, attempt = torchscript.as_module(model), Attempt(options)
+    while True:
+        with TURN, dataclasses_opened() as open_within, attempt:
+            twin, program, arguments = _capture(
+                source, inputs, kwargs, dynamic_shapes, open_within, attempt
+            )
+            cases, _ = cases_of(prepare(program, twin, arguments, options), arguments)
+            return list(map(sketch_of, cases))
 
 
 def _build(
@@ -205,13 +213,16 @@ def dry_run(
 def _cover_whole(
     model: Any, inputs: object, kwargs: object, dynamic_shapes: Any, options: Options
 ) -> tuple[int, list[Fallback]]:
-    model = torchscript.as_module(model)
-    with TURN, dataclasses_opened() as open_within:
-        model, program, arguments = _capture(model, inputs, kwargs, dynamic_shapes, open_within)
-        refuse_rounded_sizes(first := prepare(program, model, arguments, options))
-        usual, *others = (case.translate() for case in cases_of(first, arguments)[0])
-    more = dict.fromkeys(x for each in others for x in each.fallbacks if x not in usual.fallbacks)
-    return len(usual.engines), [*usual.fallbacks, *more]
+    source, attempt = torchscript.as_module(model), Attempt(options)
+    while True:
+        with TURN, dataclasses_opened() as open_within, attempt:
+            model, program, arguments = _capture(
+                source, inputs, kwargs, dynamic_shapes, open_within, attempt
+            )
+            refuse_rounded_sizes(first := prepare(program, model, arguments, options))
+            usual, *others = (case.translate() for case in cases_of(first, arguments)[0])
+            more = (x for each in others for x in each.fallbacks if x not in usual.fallbacks)
+            return len(usual.engines), [*usual.fallbacks, *dict.fromkeys(more)]
 
 
 def _capture(
@@ -220,6 +231,7 @@ def _capture(
     kwargs: object,
     dynamic_shapes: Any,
     open_within: Callable[[object], None],
+    attempt: Attempt,
 ) -> tuple[nn.Module | ExportedProgram, ExportedProgram, Arguments]:
     """What was captured, which is the model or a twin of it, with its program and its call."""
     if isinstance(model, ExportedProgram):
@@ -244,6 +256,8 @@ def _capture(
         raise InputError("compile() needs example inputs, as in cupola.compile(model, (x,))")
     open_within((inputs, kwargs))
     arguments = Arguments(() if inputs is None else inputs, kwargs, state)
+    if attempt.wants_tuning():
+        try_model(module_of(model) if isinstance(model, ExportedProgram) else model, arguments)
     if isinstance(model, ExportedProgram):
         return model, model, arguments
     with model.register_forward_hook(lambda _, args, result: open_within(result)):

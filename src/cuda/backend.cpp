@@ -46,6 +46,7 @@ const Backend& backend() {
       kLongerChain,
       kAttention,
       kViewedAttention,
+      kForeign,
       kCublasLt,
       kCudnn,
       kScan,

@@ -76,6 +76,7 @@ std::shared_ptr<CompiledModel> CompiledModel::compile(const Model& model,
   planning.usual = model.usual;
   planning.level = options.level;
   planning.progress = options.progress;
+  planning.supplied = model.code;
 
   const std::set<std::string> live = model.is_live ? model.state_keys : std::set<std::string>();
   const auto is_sure = [&](const Graph& condition) {

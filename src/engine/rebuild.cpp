@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "engine/refit.h"
 #include "ir/rewrite.h"
+#include "plan/foreign.h"
 
 namespace cupola {
 
@@ -33,6 +34,7 @@ std::shared_ptr<CompiledModel> rebuild(const CompiledModel& engine, const HostTe
   if (contents.source.empty()) return nullptr;
   const Plan& plan = contents.plan;
   Model model{{}, contents.constants, {}, plan.input_names, plan.usual};
+  model.code = foreign_code(contents.read_graph(), contents.binaries);
   for (const auto& [key, type] : engine.state_types()) {
     require<InputError>(state.contains(key) && state.at(key).type == type,
                         "the state_dict has no '{}' that fits the engine", key);

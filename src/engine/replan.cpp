@@ -4,6 +4,7 @@
 #include "base/cache.h"
 #include "base/check.h"
 #include "engine/places.h"
+#include "plan/foreign.h"
 
 namespace cupola {
 namespace {
@@ -62,6 +63,7 @@ void plan_again(Contents& contents, Device& device, const Progress& progress) {
   options.usual = contents.plan.usual;
   options.level = contents.level;
   options.progress = progress;
+  options.supplied = foreign_code(graph, contents.binaries);
 
   // No plan depends on the values of weights, so a refitted engine finds this entry too.
   const Cache cache("engines");

@@ -117,6 +117,7 @@ class Grouping {
   /// Whether `value` can be computed in `group`, the latest that it depends on.
   [[nodiscard]] bool can_follow(Value value, int group) const {
     const Node& node = graph_[value];
+    if (head(group).op == Op::launch) return node.op == Op::written;
     if (!has_room(group) || is_repeated(graph_, node) || head(group).op == Op::scatter) {
       return false;
     }
@@ -209,6 +210,7 @@ class Grouping {
     if (reads.rbegin()->group != group || !has_room(group) || is_tangled(value)) return false;
     // Each tile of the product would quantise its rows again.
     if (graph_[value].op == Op::quantize && head(group).op == Op::matmul) return false;
+    if (head(group).op == Op::launch) return false;  // It reads only what is in memory.
     if (head(group).op == Op::scatter) {
       // To work in place, it must not read what it is writing.
       const Value base = base_of(graph_, head(group));
@@ -285,7 +287,9 @@ Value source_of(const Graph& graph, Value value) {
 }
 
 Value base_of(const Graph& graph, const Node& update) {
-  return look_through_reshapes(graph, update.operands[0]);
+  const Value first = update.operands[0];
+  return look_through_reshapes(
+      graph, update.op == Op::written ? graph[first].operands[update.integer("index")] : first);
 }
 
 std::vector<Values> group(const Graph& graph, const Values& stored) {

@@ -8,12 +8,17 @@
 #include "ir/builder.h"
 
 namespace cupola {
+namespace {
+
+bool is_update(const Node& node) { return node.op == Op::scatter || node.op == Op::written; }
+
+}  // namespace
 
 InPlace::InPlace(Graph& graph, std::vector<Values> groups, const Values& outputs) : graph_(graph) {
   for (Values& members : groups) add_group(std::move(members));
   std::set<Value> kept(outputs.begin(), outputs.end());
   for (Value value = graph.size() - 1; value >= 0; --value) {
-    if (graph[value].op != Op::scatter) continue;
+    if (!is_update(graph[value])) continue;
     const Value base = base_of(graph, graph[value]);
     if (group_of_.contains(base) && !kept.contains(base) && take_over(base, value)) {
       kept.insert(base);
@@ -66,7 +71,7 @@ bool InPlace::take_over(Value old, Value value) {
 /// Whether the group that reads `old` and writes `value` can do both in one memory.
 bool InPlace::can_write_over(Value old, Value value) const {
   const int writer = group_of_.at(value);
-  if (graph_[value].op == Op::scatter) {
+  if (is_update(graph_[value])) {
     return base_of(graph_, graph_[value]) == old &&
            std::ranges::count(readers_.at(old), writer) == 1;
   }

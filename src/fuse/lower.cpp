@@ -315,7 +315,7 @@ bool has_program(const Graph& graph) {
   return std::ranges::none_of(graph.nodes, [](const Node& node) {
     return node.op == Op::attention || node.op == Op::scan || node.op == Op::sort ||
            node.op == Op::search || node.op == Op::bag || node.op == Op::nms ||
-           node.op == Op::roi_align;
+           node.op == Op::roi_align || node.op == Op::launch;
   });
 }
 

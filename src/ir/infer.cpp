@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "ir/bags.h"
+#include "ir/launch.h"
 #include "ir/masking.h"
 #include "ir/sorting.h"
 
@@ -31,6 +32,8 @@ class Inference {
         return in(0);
       case Category::anchor: break;
     }
+    if (node_.op == Op::launch) return launch();
+    if (node_.op == Op::written) return written();
     if (node_.op == Op::pool) return {in(0).dtype, pool()};
     if (node_.op == Op::scan) return scan();
     if (node_.op == Op::sort) return sort();
@@ -232,6 +235,26 @@ class Inference {
                in(2) == Type{compute_type(in(0).dtype), {declared()[0], 4}},
            "an image and a grid for each region");
     return {in(0).dtype, declared()};
+  }
+
+  [[nodiscard]] Type launch() const {
+    const auto is_operand = [&](int64_t index) { return 0 <= index && index < count(); };
+    const ForeignKernel kernel = ForeignKernel::of(node_);
+    expect(node_.sizes("grid").size() == 3, "a grid with three sizes");
+    expect(node_.sizes("values").size() == kernel.arguments.size(), "a value an argument");
+    for (const ForeignKernel::Argument& argument : kernel.arguments) {
+      expect(argument.type != "pointer" || is_operand(argument.operand), "pointers into operands");
+    }
+    expect(std::ranges::all_of(node_.ints("writes"), is_operand), "to write only its operands");
+    return {DType::boolean, {}};
+  }
+
+  [[nodiscard]] Type written() const {
+    const Node& launch = graph_[node_.operands[0]];
+    const int64_t index = node_.integer("index");
+    expect(launch.op == Op::launch && std::ranges::count(launch.ints("writes"), index) > 0,
+           "an operand that its launch writes");
+    return graph_[launch.operands[index]].type;
   }
 
   [[nodiscard]] Type prefix() const {

@@ -55,6 +55,7 @@ class Padder {
     if (!varies && !has_varying_attribute) return b_.clone(node, operands);
     if (node.op == Op::size) return counts_.compute(node.sizes("of")[0], node.type.shape);
     if (category(node.op) == Category::view) return view(node);
+    require<UnsupportedError>(node.op != Op::launch, "a Triton kernel on a size from data");
     require<UnsupportedError>(!has_varying_attribute, "a window that depends on data");
 
     const auto mask = [&](int i, const Ints& axes, Op combine) {

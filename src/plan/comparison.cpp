@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/foreign.h"
+
 namespace cupola {
 namespace {
 
@@ -50,7 +52,9 @@ double Comparison::time_as_loaded(const Fragment& fragment) {
     return {reinterpret_cast<const char*>(uploaded_.at(name).get()),
             weights_.at(name).bytes.view.size()};
   };
-  const Executable executable(fragment.plan, compiler_.binaries(fragment), *options_.device,
+  Plan plan = fragment.plan;
+  drop_foreign_steps(plan.variants[0], options_.supplied);
+  const Executable executable(std::move(plan), compiler_.binaries(fragment), *options_.device,
                               on_device);
   return trial_->time(trial_->record(executable, 1), INFINITY);
 }
@@ -66,6 +70,7 @@ double Comparison::lead(const Contender& challenger, int turns) {
 }
 
 Comparison::Contender Comparison::load(Fragment fragment) {
+  drop_foreign_steps(fragment.plan.variants[0], options_.supplied);
   const Binaries binaries = compiler_.binaries(fragment);
   Contender loaded;
   for (const Weight& weight : take_weights(fragment.plan)) {

@@ -98,6 +98,11 @@ Binaries Compiler::binaries(const Fragment& fragment) {
   Binaries used;
   const auto use = [&](const Step& step) {
     if (step.code.empty()) return;
+    if (const auto supplied = options_.supplied.find(step.code);
+        supplied != options_.supplied.end()) {
+      used.insert(*supplied);
+      return;
+    }
     const Kernel& kernel = kernels_.at(step.code);
     if (kernel.refusal) std::rethrow_exception(kernel.refusal);
     used[step.code] = kernel.binary;

@@ -6,6 +6,7 @@
 #include "base/parallel.h"
 #include "plan/branches.h"
 #include "plan/cover.h"
+#include "plan/foreign.h"
 #include "plan/link.h"
 #include "plan/variants.h"
 #include "plan/whole_graph.h"
@@ -184,6 +185,7 @@ class Planner {
 }  // namespace
 
 Planned make_plan(const Graph& graph, const HostTensors& weights, PlanOptions options) {
+  check_foreign_kernels(graph, options.target);
   for (const Node& node : graph.nodes) {
     if (node.op == Op::weight) options.weight_bytes += node.type.bytes().value();
   }

@@ -78,9 +78,12 @@ std::optional<std::string> cached_ranking(const Search& search, const PlanOption
   return wants_timings(options) ? Cache("timings").find(key_of(search, options)) : std::nullopt;
 }
 
-/// A scatter cannot, as its updates would race wherever made-up indices meet.
+/// A scatter cannot, as its updates would race wherever made-up indices meet. Nor can a user's
+/// kernel be trusted with those.
 bool can_be_timed(const Search& search, const PlanOptions& options) {
-  return wants_timings(options) && options.device && !search.region.anchor(Op::scatter);
+  const bool is_foreign = std::ranges::count(search.region.graph.nodes, Op::launch, &Node::op) > 0;
+  return wants_timings(options) && options.device && !is_foreign &&
+         !search.region.anchor(Op::scatter);
 }
 
 /// Calls `work` with each place in `searches`, on all cores.

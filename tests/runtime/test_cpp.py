@@ -91,6 +91,14 @@ class Branching(nn.Module):
         return self.linear(x).relu() if x.shape[0] % 2 else self.linear(x[::2]).sin()
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_users_triton_kernel(call, device):
+    kernels = pytest.importorskip("support.triton_kernels")
+    model, x = nn.Sequential(nn.Linear(16, 8), Function(kernels.axpy)), randn(21, 16, device=device)
+    compiled = build(model.to(device), [rows(4, 32, 16)])
+    assert call(compiled, [x]) == {"0": bytes_of(compiled(x))}
+
+
 def test_a_call_goes_to_its_case(call, device):
     compiled = build(Branching().to(device), [rows(4, 32, 16)])
     for x in (randn(count, 16, device=device) for count in (4, 1, 7)):

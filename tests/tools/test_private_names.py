@@ -8,8 +8,18 @@ import pytest
 import cupola
 
 PACKAGE = Path(cupola.__file__).parent
-HOMES = [PACKAGE / "base" / f"{library}_private.py" for library in ("torch", "transformers")]
-OF_PYTHON = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_at_fork_reinit"}
+HOMES = [
+    PACKAGE / "base" / f"{library}_private.py" for library in ("torch", "transformers", "triton")
+]
+OF_PYTHON = {
+    "_asdict",
+    "_fields",
+    "_make",
+    "_replace",
+    "_getframe",
+    "_current_frames",
+    "_at_fork_reinit",
+}
 
 
 def is_private(name):

@@ -118,6 +118,11 @@ enter_autocast, exit_autocast = _torch.amp._enter_autocast, _torch.amp._exit_aut
 sym_sqrt = _torch._sym_sqrt
 
 
+def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What a call of an op comes down to, which saves a frame of Python."""
+    return function._op if type(function) is OpOverload else function
+
+
 def has_composite_kernel(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op._name, COMPOSITE_IMPLICIT)
 
@@ -179,6 +184,11 @@ def trace_below_autograd(call: Callable[..., Any], fakes: Sequence[torch.Tensor]
         while torch._C._len_torch_function_stack():
             stack.enter_context(_torch.overrides._pop_mode_temporarily())
         return make_fx(call, table, record_stack_traces=True)(*fakes)
+
+
+def current_raw_stream(device: int) -> int:
+    """Far faster than `torch.cuda.current_stream`."""
+    return _torch._C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
 
 
 def pause_gpu(cycles: int) -> None:
@@ -493,6 +503,45 @@ def load_pt2(path: Any) -> Any:
     from torch.export.pt2_archive._package import load_pt2
 
     return load_pt2(path)
+
+
+# Triton
+
+
+def triton_ops() -> Iterator[tuple[OpOverload, list[tuple[Any, str]], Callable[..., Any]]]:
+    """Each `triton_op` that on a GPU does just what its body does.
+
+    With it come the attributes that its calls go through, each with its owner, and that body.
+    """
+    from torch._library import custom_ops, triton
+
+    overrides = (_torch._C.DispatchKey.CUDA, _torch._C.DispatchKey.AutocastCUDA)
+    for name in triton.triton_ops_to_kernels.keys() & custom_ops.OPDEFS.keys():
+        definition = custom_ops.OPDEFS[name]
+        op = definition._opoverload
+        if not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, x) for x in overrides):
+            yield op, [(op, "_op"), (op.overloadpacket, "_op")], definition._init_fn
+
+
+def wrap_triton_skipped() -> AbstractContextManager[None]:
+    """On this thread, `wrap_triton` gives the kernel itself."""
+    from torch._library.triton import set_wrap_triton_enabled
+
+    return set_wrap_triton_enabled(False)
+
+
+def wrapped_triton_launch() -> type:
+    """The class of the higher-order op that `wrap_triton` and Dynamo make of a launch."""
+    from torch._higher_order_ops.triton_kernel_wrap import TritonKernelWrapperMutation
+
+    return TritonKernelWrapperMutation
+
+
+def wrapped_triton_kernel(call: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """From that op's keywords: the kernel, and those of its arguments that no graph can hold."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
+
+    return table.get_kernel(call["kernel_idx"]), table.get_constant_args(call["constant_args_idx"])
 
 
 # TorchScript, which PyTorch is dropping piece by piece

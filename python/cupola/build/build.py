@@ -18,7 +18,7 @@ from cupola.build.translate import REQUESTED, Translation, listing, translate
 from cupola.capture import describe, guards
 from cupola.capture.cached import cached_weights
 from cupola.capture.inputs import Arguments, Example
-from cupola.capture.origin import is_within, op_name, place
+from cupola.capture.origin import is_within, op_name, op_of, place
 from cupola.capture.premises import Premises, premises_of
 from cupola.capture.sizes import Sizes, fitted, refuse_unmet
 from cupola.capture.traced import Traced
@@ -161,6 +161,7 @@ class Prepared:
                     progress=progress,
                     without=self.options.without,
                     is_live=not live.tensors.keys().isdisjoint(lowered.weights),
+                    code=lowered.code,
                 )
                 for part, lowered in translation.engines
             ]
@@ -274,7 +275,7 @@ def _warnings(translation: Translation, traced: Traced, options: Options) -> lis
             "The model is in training mode, so its batch norms use each batch's statistics and "
             "update their own. For inference, call model.eval() first."
         )
-    called = {node.target for node in traced.body}
+    called = set(map(op_of, traced.body))
     if idle := [name for name, ops in options.torch_executed_ops.items() if called.isdisjoint(ops)]:
         found.append(f"torch_executed_ops has {', '.join(idle)}, which the model does not call")
     for chosen in options.torch_executed_modules:

@@ -29,6 +29,7 @@ from cupola.capture.observations import Observations
 from cupola.capture.premises import premises_of
 from cupola.capture.refusals import brief
 from cupola.capture.tracing import Trace, tensor_inputs
+from cupola.capture.triton_calls import RetraceError
 from cupola.errors import Error, InputError, UnsupportedError
 
 MOST_CASES = 16
@@ -69,6 +70,8 @@ class _Search:
                 continue
             try:
                 self._add(prepare(program, self._first.model, self._arguments, self._first.options))
+            except RetraceError:
+                raise
             except UnsupportedError as error:
                 self.gaps.append(
                     Gap.of_refusal(self._where(premises_of(program).domain(program)), error)
@@ -148,6 +151,8 @@ class _Search:
             try:
                 program = export_at(model, self._arguments, declared, point)
                 self._note_failures(program)
+            except RetraceError:
+                raise
             except Exception as error:
                 self.gaps.append(self._gap_of(error, traces, point))
                 return None

@@ -12,10 +12,12 @@ from cupola.base.text import printable
 from cupola.base.torch_private import HigherOrderOperator, OpOverload
 from cupola.build import partition
 from cupola.build.routine import write as write_routine
+from cupola.capture import triton_calls
 from cupola.capture.effects import has_effect
-from cupola.capture.origin import is_within, module_path, op_name, source_line
+from cupola.capture.origin import is_within, module_path, op_name, op_of, source_line
 from cupola.capture.sizes import Sizes
 from cupola.capture.traced import Traced
+from cupola.capture.triton_kernels import kernel_of
 from cupola.errors import UnsupportedError
 from cupola.lower import Lowered, Part, lower
 from cupola.lower.registry import ANNOTATIONS, aten, is_complex
@@ -59,9 +61,8 @@ def translate(
     narrows = options.precision in ("fp16", "bf16")
     lowered = lower(traced, whole, sizes, tf32, narrows, may_count=True)
     obstacles = lowered.obstacles | _requested(nodes, options)
-    obstacles |= {
-        node: left[node] for node in nodes if node in left and node not in lowered.obstacles
-    }
+    movable = (x for x in nodes if x not in lowered.obstacles and not kernel_of(x))
+    obstacles |= {node: left[node] for node in movable if node in left}
     for node in whole.outputs:
         if (found := getattr(node.meta["val"], "device", device)) != device:
             obstacles.setdefault(node, f"a result on {found}, away from the inputs")
@@ -105,6 +106,8 @@ def _divide(
         left |= dict.fromkeys(crossing, "a complex value that is needed outside its engine")
         left = _with_complex_neighbours(left, nodes)
         stages = partition.split(traced, nodes, left, sizes)
+    for node in filter(kernel_of, left):  # No file could name its kernel.
+        triton_calls.refuse(node, left[node])
     return stages, left
 
 
@@ -165,7 +168,7 @@ def _says_offset_is_not_negative(condition: fx.Node) -> bool:
 def _requested(nodes: Iterable[fx.Node], options: Options) -> dict[fx.Node, str]:
     found = {}
     for node in nodes:
-        if options.leaves_to_pytorch(node.target):
+        if options.leaves_to_pytorch(op_of(node)):
             found[node] = BY_OP
         elif any(is_within(node, each) for each in options.torch_executed_modules):
             found[node] = BY_MODULE

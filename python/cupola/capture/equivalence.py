@@ -18,6 +18,7 @@ from cupola.capture.aliasing import Aliasing
 from cupola.capture.effects import draws, is_assertion, storage_of
 from cupola.capture.numbering import Numbers, Values
 from cupola.capture.tracing import Trace
+from cupola.capture.triton_kernels import kernel_of
 
 # The scale of the floats, whether they have both signs, and whether the integers are all zero.
 _DRAWS = ((1, True, False), (30, True, False), (0.1, False, False), (1, False, True))
@@ -171,6 +172,8 @@ class _Careful(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if is_assertion(n):
             return None
+        if kernel_of(n):
+            raise IndexError("with other strides, a Triton kernel might leave its tensors")
         if _may_index(n):
             args, kwargs = pytree.tree_map_only(
                 torch.Tensor, _on_cpu, self.fetch_args_kwargs_from_env(n)

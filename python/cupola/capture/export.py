@@ -54,6 +54,23 @@ def export_unchecked(model: nn.Module, arguments: Arguments) -> ExportedProgram:
     return tracing.trace(_called_with_hooks(model), Call(call.args, call.kwargs, None, [])).program
 
 
+def try_model(model: nn.Module, arguments: Arguments) -> None:
+    """Runs it on the examples, and leaves both as they were."""
+    try:
+        with trial_run(model, arguments.device):
+            is_small = sum(x.numel() * x.element_size() for x in model.parameters()) <= MOST_COPIED
+            stored = {
+                name: x.clone() if is_small else x.detach() for name, x in model.named_parameters()
+            }
+            stored |= {name: buffer.clone() for name, buffer in model.named_buffers()}
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, memory.strided_copy, (arguments.args, arguments.kwargs)
+            )
+            torch.func.functional_call(model, stored, args, kwargs)
+    except Exception as error:
+        raise InputError(f"the model itself fails on these inputs: {brief(error)}") from None
+
+
 def refuse_merged_inputs(program: ExportedProgram) -> None:
     """Export takes a tensor that is passed for several arguments for the last of them."""
     if premises.are_established(program):
@@ -156,18 +173,9 @@ def _explain(error: Exception, model: nn.Module, call: Call, arguments: Argument
     if isinstance(error, torch_private.data_dependent_error()):
         return refusals.of(error)
     try:
-        with trial_run(model, arguments.device):
-            is_small = sum(x.numel() * x.element_size() for x in model.parameters()) <= MOST_COPIED
-            stored = {
-                name: x.clone() if is_small else x.detach() for name, x in model.named_parameters()
-            }
-            stored |= {name: buffer.clone() for name, buffer in model.named_buffers()}
-            args, kwargs = pytree.tree_map_only(
-                torch.Tensor, memory.strided_copy, (arguments.args, arguments.kwargs)
-            )
-            torch.func.functional_call(model, stored, args, kwargs)
-    except Exception as eager_error:
-        return InputError(f"the model itself fails on these inputs: {brief(eager_error)}")
+        try_model(model, arguments)
+    except InputError as eager_error:
+        return eager_error
     if call.shapes is not None and tracing.try_trace(model, _fixed(call)):
         return InputError(f"the dynamic shapes do not fit the model: {error}")
     return refusals.of(error)

@@ -25,10 +25,16 @@ def op_name(node: fx.Node) -> str:
         return f"the tensor '{node.name}'"
     if node.target is operator.getitem:
         return op_name(node.all_input_nodes[0])
-    for op in (node.target, *node.args[:1]):  # A custom op that writes is another's argument.
-        if isinstance(op, OpOverload):
-            return str(op.overloadpacket)
-    return getattr(node.target, "__name__", str(node.target))
+    if isinstance(op := op_of(node), OpOverload):
+        return str(op.overloadpacket)
+    return getattr(op, "__name__", str(op))
+
+
+def op_of(node: fx.Node) -> object:
+    """A custom op that writes is another's argument."""
+    return next(
+        (x for x in (node.target, *node.args[:1]) if isinstance(x, OpOverload)), node.target
+    )
 
 
 def place(node: fx.Node) -> str:

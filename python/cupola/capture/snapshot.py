@@ -25,7 +25,7 @@ from cupola.capture import holders
 from cupola.capture.holders import ABSENT, Holder
 from cupola.capture.unknown import Unknown
 
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy"})
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "triton"})
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, nn.Parameter})
 # The libraries' classes whose instances hold what the user put there.
 _RECORDS = (

@@ -31,6 +31,7 @@ from cupola.capture.references import references_followed
 from cupola.capture.snapshot import Snapshot
 from cupola.capture.spelling import sizes_kept_short
 from cupola.capture.suppression import any_number_of_boxes
+from cupola.capture.triton_calls import triton_calls_recorded
 from cupola.errors import UnsupportedError
 
 # Export takes a size of 0 or 1 for a constant. This one is clear of both even after `size - 1`.
@@ -156,6 +157,7 @@ def tracing() -> Iterator[None]:
         assertions_kept(),
         any_number_of_boxes(),
         unique_gives_indices(),
+        triton_calls_recorded(),
         refusals.unprinted(),
         warnings.catch_warnings(),
     ):

@@ -25,6 +25,7 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     selection,
     sorting,
     strided,
+    triton,
     views,
     windows,
 )

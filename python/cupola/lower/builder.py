@@ -34,6 +34,7 @@ class Builder:
         may_count: Whether the graph may have sizes that depend on data.
         counts: Those sizes.
         assertions: Booleans that a call must find true, each by its message.
+        code: The machine code that the graph's launches name.
         true_positions: Those of each mask that has been counted, by the mask's value.
     """
 
@@ -46,6 +47,7 @@ class Builder:
         self.counts: list[_core.Size] = []
         self.assertions: dict[str, Tensor] = {}
         self.true_positions: dict[int, Tensor] = {}
+        self.code: dict[str, bytes] = {}
         self._place = ""
 
     def set_origin(self, module: str, source: str) -> None:
@@ -139,6 +141,7 @@ class Result:
     """The type that export found for an op's result, or for the first of `count` results.
 
     `traced` is export's fake tensor for the op's first argument, whose strides a few ops read.
+    An op with several results is also shown its `node`.
     """
 
     builder: Builder
@@ -147,6 +150,7 @@ class Result:
     device: torch.device
     count: int = 1
     traced: Any = None
+    node: torch.fx.Node | None = None
 
     def cast(self, x: Operand) -> Tensor:
         """An operand in the result's dtype, which is the one that most ops compute in."""

@@ -14,10 +14,11 @@ from cupola.base.torch_private import (
     OpOverload,
     linalg_checks_kept,
     schema_of,
+    triton_ops,
     version_of,
     without_effect_tokens,
 )
-from cupola.capture import guards, questions
+from cupola.capture import guards, questions, triton_calls
 from cupola.capture.effects import DROPOUTS, is_random
 from cupola.capture.origin import place
 from cupola.capture.refusals import CaptureError, brief
@@ -58,18 +59,23 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
                 program = program.run_decompositions(table)
             if program.graph_signature.input_tokens:  # A routine keeps effects in order anyway.
                 program = without_effect_tokens(program)
+    except (triton_calls.RetraceError, CaptureError):
+        raise
     except Exception as error:
         cause = _shared_buffers(program) or brief(error)
         raise CaptureError(f"PyTorch cannot decompose the model: {cause}") from None
+    triton_calls.check_decomposed(program.graph)
     return program
 
 
 def _questions_answered(
     program: ExportedProgram, table: Container[OpOverload]
 ) -> AbstractContextManager[None]:
+    opened = {op for op, _, _ in triton_ops()}
+
     def is_rewritten(node: fx.Node) -> bool:
         if isinstance(node.target, OpOverload):
-            return node.target in table
+            return node.target in table or node.target in opened
         return node.op == "call_function"
 
     environment = guards.environment_of([node.meta["val"] for node in tensor_inputs(program)])

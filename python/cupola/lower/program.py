@@ -14,6 +14,7 @@ from cupola.base.torch_private import OpOverload, schema_of
 from cupola.capture.origin import module_path, op_name, place, source_line
 from cupola.capture.sizes import RangeError, Sizes
 from cupola.capture.traced import Traced
+from cupola.capture.triton_calls import why_whole
 from cupola.errors import Error, InputError, UnsupportedError
 from cupola.lower.builder import Builder, Result
 from cupola.lower.complex_numbers import Complex
@@ -56,6 +57,7 @@ class Lowered:
     obstacles: dict[fx.Node, str]
     counts: bool
     assertions: list[str]
+    code: dict[str, bytes]
 
 
 def lower(
@@ -117,7 +119,13 @@ class _Walk:
         graph = self._padded() if builder.counts and not self._obstacles else builder.graph
         counts, assertions = bool(builder.counts), list(builder.assertions)
         return Lowered(
-            graph, list(self._weights), builder.dtypes, self._obstacles, counts, assertions
+            graph,
+            list(self._weights),
+            builder.dtypes,
+            self._obstacles,
+            counts,
+            assertions,
+            builder.code,
         )
 
     def _padded(self) -> _core.Graph:
@@ -179,7 +187,8 @@ class _Walk:
             node.args[0].meta.get("val") if node.args and type(node.args[0]) is fx.Node else None
         )
         if isinstance(traced, tuple | list):
-            out = replace(self._expected(node, traced[0]), count=len(traced), traced=first)
+            out = self._expected(node, traced[0])
+            out = replace(out, count=len(traced), traced=first, node=node)
             return lowering(out, *args, **kwargs)
         out = replace(self._expected(node, node.meta["val"]), traced=first)
         return self._conform(lowering(out, *args, **kwargs), node)
@@ -281,9 +290,11 @@ def _may_count(node: fx.Node) -> bool:
 def _why_absent(node: fx.Node) -> str:
     op = node.target
     if not isinstance(op, OpOverload):
-        return "control flow" if "auto_functionalized" not in str(op) else "a custom op"
+        if "auto_functionalized" not in str(op):
+            return "control flow"
+        op = cast(OpOverload, node.args[0])
     if op.namespace not in ("aten", "prims"):
-        return "a custom op"
+        return why_whole(op) or "a custom op"
     if torch.Tag.nondeterministic_seeded in op.tags:
         hint = ": call model.eval() to turn dropout off" if "dropout" in str(op) else ""
         return f"a random op{hint}"

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from cupola.build.build import Built
+from cupola.capture.triton_kernels import launches_on_integers
 from cupola.errors import DeviceError, InputError
 from cupola.lower.registry import ANNOTATIONS
 from cupola.module import CompiledModule
@@ -68,6 +69,8 @@ def may_run_eagerly(built: Built, made_up: Referee, then: Referee) -> bool:
     left = set(prepared.traced.body).difference(built.in_engines)
     device, is_divided = prepared.arguments.device, twin._executor.routine is not None
     if device.type == "cuda" and is_divided and any(map(_may_index, left)):
+        return False
+    if any(map(launches_on_integers, built.in_engines)):
         return False
     try:
         try:

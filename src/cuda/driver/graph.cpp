@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <set>
 
 #include "base/check.h"
 #include "cuda/driver/kernel_task.h"
@@ -19,8 +20,8 @@ const KernelTask* kernel_of(const Launch& launch) {
 /// Our own kernels are added as nodes. Only a library's calls are captured, each by itself.
 class GraphRecording final : public Recording {
  public:
-  explicit GraphRecording(const Gpu& gpu)
-      : context_(gpu.context()), may_overlap_(hardware_of(gpu.target()).has.pdl) {}
+  explicit GraphRecording(Gpu& gpu)
+      : gpu_(gpu), context_(gpu.context()), may_overlap_(hardware_of(gpu.target()).has.pdl) {}
   GraphRecording(const GraphRecording&) = delete;
   GraphRecording& operator=(const GraphRecording&) = delete;
   ~GraphRecording() override {
@@ -67,7 +68,11 @@ class GraphRecording final : public Recording {
         CUPOLA_CU(cuGraphExecKernelNodeSetParams, executable_, movable.node, &movable.parameters);
       }
     }
-    CUPOLA_CU(cuGraphLaunch, executable_, static_cast<CUstream>(stream));
+    if (gpu_.is_capturing(stream)) [[unlikely]] {
+      add_to_capture(static_cast<CUstream>(stream));
+    } else {
+      CUPOLA_CU(cuGraphLaunch, executable_, static_cast<CUstream>(stream));
+    }
   }
 
  private:
@@ -100,12 +105,14 @@ class GraphRecording final : public Recording {
     if (const std::optional<CUlaunchAttribute> grouping = kernel.grouping()) {
       CUPOLA_CU(cuGraphKernelNodeSetAttribute, added.node, grouping->id, &grouping->value);
     }
+    if (!kernel.may_overlap()) solitary_.insert(added.node);
     for (CUgraphNode last : last_) {
       CUgraphNodeType type{};
       CUPOLA_CU(cuGraphNodeGetType, last, &type);
       CUgraphEdgeData edge{};
-      if (may_overlap_ && !kernel.is_cooperative() && last_.size() == 1 &&
-          type == CU_GRAPH_NODE_TYPE_KERNEL) {
+      const bool is_apart =
+          solitary_.contains(last) || !kernel.may_overlap() || kernel.is_cooperative();
+      if (may_overlap_ && !is_apart && last_.size() == 1 && type == CU_GRAPH_NODE_TYPE_KERNEL) {
         edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
         edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
       }
@@ -133,10 +140,26 @@ class GraphRecording final : public Recording {
     CUPOLA_CU(cuStreamEndCapture, stream, &graph_);
   }
 
+  /// A copy of the graph, on the addresses that it was recorded with.
+  void add_to_capture(CUstream stream) const {
+    CUstreamCaptureStatus status{};
+    CUgraph outer = nullptr;
+    const CUgraphNode* nodes = nullptr;
+    const CUgraphEdgeData* edges = nullptr;
+    size_t count = 0;
+    CUPOLA_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, &outer, &nodes, &edges, &count);
+    CUgraphNode child = nullptr;
+    CUPOLA_CU(cuGraphAddChildGraphNode, &child, outer, nodes, count, graph_);
+    CUPOLA_CU(cuStreamUpdateCaptureDependencies, stream, &child, nullptr, 1,
+              CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+  }
+
+  Gpu& gpu_;
   CUcontext context_;
   bool may_overlap_;
   std::vector<std::shared_ptr<const Task>> tasks_;  ///< They own the code that the graph runs.
   std::list<Movable> movables_;                     ///< A list, as each points into itself.
+  std::set<CUgraphNode> solitary_;                  ///< Kernels that overlap neither neighbour.
   Nodes last_;                                      ///< What the next node must follow.
   CUgraph graph_ = nullptr;
   CUgraphExec executable_ = nullptr;

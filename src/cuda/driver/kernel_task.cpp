@@ -2,12 +2,49 @@
 
 #include <algorithm>
 #include <climits>
+#include <utility>
 
 #include "base/check.h"
 #include "base/hash.h"
 #include "cuda/driver/persistent_grid.h"
 
 namespace cupola::cuda {
+namespace {
+
+std::optional<int64_t> argument_of(const Json& argument, const std::string& entry,
+                                   const Bindings& sizes) {
+  const std::string type = argument.at("type");
+  if (type == "pointer") return std::nullopt;
+  if (argument.contains("bits")) return static_cast<int64_t>(argument["bits"].get<uint64_t>());
+  require<EngineFileError>(type == "i32" || type == "i64", "a size cannot be of type {:?}", type);
+  const int64_t size = argument.at("size").get<Expr>().evaluate(sizes);
+  require<InputError>(type == "i64" || std::in_range<int32_t>(size),
+                      "at these sizes the kernel '{}' would be given {}, but it takes 32 bits. "
+                      "Compile the model for a range that has these sizes.",
+                      entry, size);
+  return size;
+}
+
+/// Our own kernels take their operands and then their sizes. Any other lists its arguments.
+std::vector<std::optional<int64_t>> arguments_of(const Step& step, const Bindings& sizes) {
+  const Json& parameters = step.parameters;
+  std::vector<std::optional<int64_t>> arguments;
+  if (!parameters.contains("arguments")) {
+    arguments.resize(step.operands.size());
+    for (Expr size : parameters.at("sizes").get<Shape>())
+      arguments.emplace_back(size.evaluate(sizes));
+    return arguments;
+  }
+  for (const Json& argument : parameters["arguments"]) {
+    arguments.push_back(argument_of(argument, parameters.at("entry"), sizes));
+  }
+  const auto pointers = std::ranges::count_if(arguments, std::logical_not());
+  require<EngineFileError>(pointers == std::ssize(step.operands),
+                           "a kernel's pointers and its operands differ in number");
+  return arguments;
+}
+
+}  // namespace
 
 struct KernelTask::Module {
   Module(CUcontext owner, std::string_view cubin) : context(owner) {
@@ -27,20 +64,21 @@ struct KernelTask::Module {
 };
 
 std::shared_ptr<const KernelTask::Module> KernelTask::load(Gpu& gpu, std::string_view cubin,
+                                                           const std::string& entry,
                                                            unsigned shared_bytes,
                                                            bool prefers_cache) {
   // By content: engines from other versions may give one name to other code.
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<const Module>> loaded;
-  const std::string key =
-      fmt::format("{} {} {} {}", gpu.ordinal(), digest(cubin), shared_bytes, prefers_cache);
+  const std::string key = fmt::format("{} {} {} {} {}", gpu.ordinal(), digest(cubin), entry,
+                                      shared_bytes, prefers_cache);
   const std::scoped_lock lock(mutex);
   if (auto module = loaded[key].lock()) return module;
   std::erase_if(loaded, [](const auto& entry) { return entry.second.expired(); });
 
   const ContextScope scope(gpu.context());
   auto module = std::make_shared<Module>(gpu.context(), cubin);
-  CUPOLA_CU(cuModuleGetFunction, &module->function, module->module, "kernel");
+  CUPOLA_CU(cuModuleGetFunction, &module->function, module->module, entry.c_str());
   CUPOLA_CU(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             static_cast<int>(shared_bytes));
   // Kernels can share a multiprocessor, and so overlap, only if they split its cache alike.
@@ -53,13 +91,15 @@ std::shared_ptr<const KernelTask::Module> KernelTask::load(Gpu& gpu, std::string
 }
 
 KernelTask::KernelTask(Gpu& gpu, const Step& step, std::string_view cubin, const Bindings& sizes)
-    : sizes_(evaluate(step.parameters.at("sizes").get<Shape>(), sizes)),
+    : arguments_(arguments_of(step, sizes)),
       grid_(evaluate(step.parameters.at("grid").get<Shape>(), sizes)),
       threads_(step.parameters.at("threads")),
       shared_bytes_(step.parameters.at("shared_bytes")),
       cluster_(step.parameters.at("cluster")),
       is_cooperative_(step.parameters.value("cooperative", false)),
-      module_(load(gpu, cubin, shared_bytes_, step.parameters.value("prefers_cache", false))) {
+      may_overlap_(step.parameters.value("overlaps", true)),
+      module_(load(gpu, cubin, step.parameters.value("entry", "kernel"), shared_bytes_,
+                   step.parameters.value("prefers_cache", false))) {
   const int places = cluster_ > 1 ? clusters_at_once(gpu) : gpu.target().multiprocessors;
   require<DeviceError>(places > 0,
                        "{} has no room for a cluster of {} blocks, which this engine needs. "
@@ -112,9 +152,11 @@ CUDA_KERNEL_NODE_PARAMS KernelTask::node(std::span<void* const> operands,
   maps.resize(maps_.size());
   mapped.resize(maps_.size());
   follow(operands, arguments);
-  table.reserve(operands.size() + sizes_.size() + maps.size());
-  for (void* const& operand : operands) table.push_back(const_cast<void**>(&operand));
-  for (const int64_t& size : sizes_) table.push_back(const_cast<int64_t*>(&size));
+  table.reserve(arguments_.size() + maps.size());
+  void* const* operand = operands.data();
+  for (const std::optional<int64_t>& scalar : arguments_) {
+    table.push_back(const_cast<void*>(scalar ? static_cast<const void*>(&*scalar) : operand++));
+  }
   for (CUtensorMap& map : maps) table.push_back(&map);
   return {.func = module_->function,
           .gridDimX = static_cast<unsigned>(grid_[0]),
