@@ -165,8 +165,10 @@ def _reduce(
     x = x.scatter(positions, updates, _COMBINE[how])
     if how != "mean":
         return x
-    counts = x.builder.literal(include_self, torch.int32, x.shape)
-    counts = counts.scatter(positions, each(1, torch.int32), "add").max(1).to(x.dtype)
+    # Eager too counts in the floats themselves, whose atomics a GPU can take in runs.
+    dtype = x.dtype if x.dtype.is_floating_point else torch.int32
+    counts = x.builder.literal(include_self, dtype, x.shape)
+    counts = counts.scatter(positions, each(1, dtype), "add").max(1).to(x.dtype)
     return x / counts if x.dtype.is_floating_point else x / counts - (x.rem(counts) < 0).to(x.dtype)
 
 
