@@ -83,14 +83,20 @@ class DirectStore {
 
   CUPOLA_DEVICE void finish(const WarpSums& sums, const RowMoments* moments = nullptr) {
     if constexpr (!kDirect) hand_over(sums);
-#pragma unroll(kDirect ? kRuns : 1)
-    for (int first = 0; first < kRuns; first += kAtOnce) {
+    const auto finish_from = [&](int first) {
       if constexpr (!kLoadsEarly) prefetch(first), load(first);
       for_runs(first, [&](Epilogue& epilogue, int number, const TileSpot& spot) {
         if (!spot.is_inside) return;
         const Run<Sum, kWidth> total = sum(sums, number, spot);
         epilogue.finish(place_.batch, spot.row, spot.run, total.at, moments[spot.pixel]);
       });
+    };
+    // Given a count to unroll by, NVRTC 12.6 leaves a loop, and so puts the sums in local memory.
+    if constexpr (kDirect) {
+      CUPOLA_UNROLL for (int first = 0; first < kRuns; first += kAtOnce) finish_from(first);
+    } else {
+#pragma unroll 1
+      for (int first = 0; first < kRuns; first += kAtOnce) finish_from(first);
     }
   }
 
