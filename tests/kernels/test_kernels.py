@@ -44,8 +44,9 @@ def test_every_kind_of_kernel_compiles(dtype, target):
     compiled = build(model, inputs, target=target, precision="tf32")
     tactics = {kernel.tactic for kernel in compiled.report.kernels}
     assert {"generated", "attention"} <= tactics
-    product = "split_product" if target in ("sm_80", "sm_89") else "product"
-    assert ({product, "inverted_residual"} <= tactics) == (target != "sm_75")
+    product = "split_product" if target in ("sm_75", "sm_80", "sm_89") else "product"
+    has_atom = target != "sm_75" or dtype == torch.float16
+    assert ({product, "inverted_residual"} <= tactics) == has_atom
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])

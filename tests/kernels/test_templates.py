@@ -50,7 +50,7 @@ def mobile_block():
     return products.Block(*layers, nn.ReLU6(), nn.Conv2d(144, 24, 1))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_120"])
 def test_neighbouring_layers_share_a_kernel(target):
     assert tactics(mobile_block(), [randn(1, 56, 56, 24)], target) == ["inverted_residual"]
     assert tactics(*products.case(products.normed, 1), target) == ["normed_product"]

@@ -1,6 +1,6 @@
 #pragma once
 
-// A chain on mma.sync, for sm_80 and later. Each warp takes kRows rows at a time. They go from
+// A chain on mma.sync. Each warp takes kRows rows at a time. They go from
 // memory straight to its registers, and its results straight back, so shared memory is left to the
 // weights. Those stay there, or with kSlots stream through it a chunk at a time.
 //
@@ -40,6 +40,12 @@ class MmaBlock {
     PackedPair second[kChunk / Atom::kDepth][kSixteens];
   };
   static_assert(sizeof(ChunkWeights) == sizeof(Shared::weights[0]));
+  struct WeightCopies {
+    ArrayCopies<kThreads, decltype(ChunkWeights::first)> first;
+    ArrayCopies<kThreads, decltype(ChunkWeights::second)> second;
+
+    CUPOLA_DEVICE void land() const { first.land(), second.land(); }
+  };
 
  public:
   struct Weights {
@@ -57,7 +63,8 @@ class MmaBlock {
     fetch_constants<Hidden, kThreads>(shared_.hidden, weights_.hidden_constants);
     fetch_constants<Result, kThreads>(shared_.result, weights_.result_constants);
 #pragma unroll 1
-    for (int index = 0; index < (kStreams ? kSlots - 1 : kChunks); ++index) fetch_weights(index);
+    for (int index = 0; index < (kStreams ? kSlots - 1 : kChunks); ++index)
+      fetch_weights(index).land();
     wait_for_previous_kernel();
     let_next_kernel_start();
 
@@ -74,8 +81,19 @@ class MmaBlock {
       arrange(held);
       Sixteen results[kSixteens] = {};
 #pragma unroll 1
-      for (int chunk = 0; chunk < kChunks; ++chunk)
-        add_chunk(held, weights_of(round, chunk), chunk, results);
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if constexpr (kStreams) {
+          const u32 index = round * kChunks + chunk;
+          wait_for_copies<kSlots - 2>();
+          round_own_copies(slot(index % kSlots));
+          __syncthreads();
+          const WeightCopies next = fetch_weights(index + kSlots - 1);
+          add_chunk(held, slot(index % kSlots), chunk, results);
+          next.land();
+        } else {
+          add_chunk(held, slot(chunk), chunk, results);
+        }
+      }
       if (round + 1 < tiles_.rounds()) load(input, tiles_.at(round + 1, warp), held);
       if (const Tile tile = tiles_.at(round, warp); !tile.is_spare) {
         CUPOLA_UNROLL for (int j = 0; j < kSixteens; ++j) store(results[j], tile, 16 * j, epilogue);
@@ -99,13 +117,16 @@ class MmaBlock {
     return reinterpret_cast<ChunkWeights*>(shared_.weights)[number];
   }
 
-  CUPOLA_DEVICE void fetch_weights(u32 index) {
+  CUPOLA_DEVICE WeightCopies fetch_weights(u32 index) {
+    WeightCopies copies;
     if (index < tiles_.rounds() * kChunks) {
       auto& [first, second] = slot(index % (kStreams ? kSlots : kChunks));
-      copy_array<kThreads>(first, weights_.first + index % kChunks * sizeof(first));
-      copy_array<kThreads>(second, weights_.second + index % kChunks * sizeof(second));
+      copies = {
+          start_copying<kThreads>(first, weights_.first + index % kChunks * sizeof(first)),
+          start_copying<kThreads>(second, weights_.second + index % kChunks * sizeof(second))};
     }
     commit_copies();
+    return copies;
   }
 
   /// Float32 weights are rounded once, where they land, by the thread that copied them.
@@ -119,19 +140,6 @@ class MmaBlock {
       }
     };
     if constexpr (Atom::kRounds) round(chunk.first), round(chunk.second);
-  }
-
-  CUPOLA_DEVICE const ChunkWeights& weights_of(u32 round, int chunk) {
-    if constexpr (kStreams) {
-      const u32 index = round * kChunks + chunk;
-      wait_for_copies<kSlots - 2>();
-      round_own_copies(slot(index % kSlots));
-      __syncthreads();
-      fetch_weights(index + kSlots - 1);
-      return slot(index % kSlots);
-    } else {
-      return slot(chunk);
-    }
   }
 
   /// The indices must be in range, even where zeros are wanted.

@@ -147,12 +147,13 @@ class Fetcher {
   }
 
   CUPOLA_DEVICE void fetch() const {
+    Copies<kEach> copies;
     CUPOLA_UNROLL for (int i = 0; i < kEach; ++i) {
       const bool exists =
           (i + 1) * Config::kThreads <= kItems || i * Config::kThreads + threadIdx.x < kItems;
       if constexpr (Input::kInMemory) {
         if (exists)
-          copy_async(shared_address(&patch_) + to_[i], from_[i].address, from_[i].is_inside);
+          copies.start(i, shared_address(&patch_) + to_[i], from_[i].address, from_[i].is_inside);
       } else {
         static_assert(Config::kExpands, "only the expansion's result is padded");
         f32 values[kChunks][kChunkElements<T>] = {};
@@ -164,6 +165,7 @@ class Fetcher {
         }
       }
     }
+    copies.land();
     commit_copies();
   }
 

@@ -7,7 +7,7 @@
 // The factors are printed from the region, so a convolution is only a left factor whose rows are
 // windows. A block takes a tile of the result, and with kSplit > 1 a share of the depth. Its
 // threads gather the factors into a ring of stages; weights start to arrive while the previous
-// kernel runs.
+// kernel runs. On sm_75 the ring holds one burst of steps or two, and the next waits in registers.
 
 #include "core/pdl.cuh"
 #include "gemm/cp_async_loader.cuh"
@@ -50,7 +50,7 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
                                                  sizes.chunks);
   const Loader<Config, Right, kColumns, true> rights(right, batch, column, sizes.columns,
                                                      first_chunk, sizes.chunks);
-  constexpr int kPrefetched = Right::kIsWeight ? kStages : 0;
+  constexpr int kPrefetched = Right::kIsWeight && !kCopiesAreHeld ? kStages : 0;
   const auto fetch = [&](Index step) {
     if (step < steps) {
       const u32 stage = u32(step) % kStages;
@@ -58,6 +58,21 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
       lefts.fill(shared.left[stage], step);
     }
     commit_copies();
+  };
+  const auto fetch_burst = [&](Index first, const auto& meanwhile) {
+    const u32 stage = u32(first) % kStages;
+    typename decltype(lefts)::Started left_copies[kBurst];
+    typename decltype(rights)::Started right_copies[kBurst];
+    CUPOLA_UNROLL for (int i = 0; i < kBurst; ++i) {
+      right_copies[i] = rights.start(shared.right[stage + i], first + i);
+      left_copies[i] = lefts.start(shared.left[stage + i], first + i);
+    }
+    meanwhile();
+    CUPOLA_UNROLL for (int i = 0; i < kBurst; ++i) {
+      lefts.land(left_copies[i], shared.left[stage + i], first + i);
+      rights.land(right_copies[i], shared.right[stage + i], first + i);
+    }
+    __syncthreads();
   };
 
   // This part overlaps the previous kernel.
@@ -76,10 +91,30 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
   wait_for_previous_kernel();
   trigger.reach(Trigger::kAfterWait);
 
-  CUPOLA_UNROLL for (int step = 0; step < kAhead; ++step) fetch(step);
-  results.load();
-  moments.load();
-  if constexpr (Config::kPipelined) {
+  const auto start_epilogues = [&] { results.load(), moments.load(); };
+  if constexpr (kCopiesAreHeld) {
+    fetch_burst(0, start_epilogues);
+  } else {
+    CUPOLA_UNROLL for (int step = 0; step < kAhead; ++step) fetch(step);
+    start_epilogues();
+  }
+  if constexpr (kCopiesAreHeld) {
+    const auto multiply = [&](Index first) {
+      const u32 stage = u32(first) % kStages;
+      math.template multiply<kBurst>(&shared.left[stage], &shared.right[stage]);
+      CUPOLA_UNROLL for (int i = 0; i < kBurst; ++i)
+          moments.take(&shared.left[stage + i], first + i);
+    };
+    Index first = 0;
+#pragma unroll 1
+    for (; first + kBurst < steps; first += kBurst) {
+      fetch_burst(first + kBurst, [&] {
+        multiply(first);
+        if constexpr (kStages == kBurst) __syncthreads();
+      });
+    }
+    if (steps > 0) multiply(first);
+  } else if constexpr (Config::kPipelined) {
     // Past the end this copies zeros, as a branch would keep the copies from mixing with the math.
     math.pipeline(shared.left, shared.right, steps, [&](u32 stage, Index step) {
       rights.fill(shared.right[stage], step);

@@ -40,36 +40,61 @@ class Loader {
     }
   }
 
-  CUPOLA_DEVICE void fill(Stage<kRows>& stage, Index step) const {
-    const Index chunk = chunk_ + step * kStepChunks;
-    const bool is_in_depth = Config::kWholeSteps || chunk < chunks_;
+  using Started = Copies<(kRows + kRowsAtOnce - 1) / kRowsAtOnce>;
+
+  /// Starts a step's copies, if the factor is in memory.
+  CUPOLA_DEVICE Started start(Stage<kRows>& stage, Index step) const {
+    Started copies;
+    if constexpr (Factor::kInMemory) {
+      const Index chunk = chunk_at(step);
 #pragma unroll
-    for (int i = 0; i < kRows; i += kRowsAtOnce) {
-      if (i + kRowsAtOnce > kRows && i + slot() >= kRows) break;
-      auto* const row = stage.at[i + slot()];
-      const int swizzle = slot() % 8;
-      if constexpr (Factor::kInMemory) {
+      for (int i = 0; i < kRows; i += kRowsAtOnce) {
+        if (i + kRowsAtOnce > kRows && i + slot() >= kRows) break;
+        auto* const row = stage.at[i + slot()];
         const Located found = factor_.locate(batch_, row_ + i, chunk);
-        const bool is_inside = is_in_depth & (row_ + i < rows_) & found.is_inside;
+        const bool is_inside = is_in_depth(chunk) & (row_ + i < rows_) & found.is_inside;
         if constexpr (Factor::kReadOnce) {
-          copy_async_once(shared_address(row + column()), swizzle * kChunkBytes, found.address,
-                          is_inside);
+          copies.start_once(i / kRowsAtOnce, shared_address(row + column()),
+                            swizzle() * kChunkBytes, found.address, is_inside);
         } else {
-          copy_async(shared_address(row + (column() ^ swizzle)), found.address, is_inside);
+          copies.start(i / kRowsAtOnce, shared_address(row + (column() ^ swizzle())), found.address,
+                       is_inside);
         }
-      } else {
+      }
+    }
+    return copies;
+  }
+
+  /// Lands them, or else computes the step.
+  CUPOLA_DEVICE void land(const Started& copies, Stage<kRows>& stage, Index step) const {
+    if constexpr (Factor::kInMemory) {
+      copies.land();
+    } else {
+      const Index chunk = chunk_at(step);
+#pragma unroll
+      for (int i = 0; i < kRows; i += kRowsAtOnce) {
+        if (i + kRowsAtOnce > kRows && i + slot() >= kRows) break;
         // With no branch, the loads of several chunks go out together. Spare rows are never stored.
         Wide<T> values[kChunkElements<T>];
-        factor_.compute(batch_, op::min<Index>(row_ + i, rows_ - 1), is_in_depth ? chunk : 0,
+        factor_.compute(batch_, op::min<Index>(row_ + i, rows_ - 1), is_in_depth(chunk) ? chunk : 0,
                         values);
 #pragma unroll
-        for (auto& value : values) value = is_in_depth ? value : 0;
-        store_run(reinterpret_cast<T*>(row + (column() ^ swizzle)), values);
+        for (auto& value : values) value = is_in_depth(chunk) ? value : 0;
+        store_run(reinterpret_cast<T*>(stage.at[i + slot()] + (column() ^ swizzle())), values);
       }
     }
   }
 
+  CUPOLA_DEVICE void fill(Stage<kRows>& stage, Index step) const {
+    land(start(stage, step), stage, step);
+  }
+
  private:
+  CUPOLA_DEVICE Index chunk_at(Index step) const { return chunk_ + step * kStepChunks; }
+  CUPOLA_DEVICE bool is_in_depth(Index chunk) const {
+    return Config::kWholeSteps || chunk < chunks_;
+  }
+  static CUPOLA_DEVICE int swizzle() { return slot() % 8; }
   static CUPOLA_DEVICE int slot() {
     return Factor::kAlongRows ? threadIdx.x % kRowsAtOnce : threadIdx.x / kStepChunks;
   }

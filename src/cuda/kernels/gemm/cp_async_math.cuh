@@ -24,7 +24,7 @@ struct Group {
   int share = number / (Config::kRowGroups * Config::kColumnGroups) % Config::kDepthGroups;
 };
 
-/// By mma.sync, on sm_80 and later.
+/// By mma.sync.
 template <class Config>
 struct WarpMath {
   using Atom = typename Config::Atom;

@@ -41,7 +41,12 @@ class Store {
 /// The larger of each two elements of type T that the words hold, or NaN if either is.
 template <class T>
 CUPOLA_DEVICE u32 larger_elements(u32 a, u32 b) {
-  if constexpr (is_same<T, f16>) {
+  if constexpr (is_half<T> && CUPOLA_CAPABILITY < 80) {
+    const auto larger = [&](int shift) {
+      return op::max(widen(T{u16(a >> shift)}), widen(T{u16(b >> shift)}));
+    };
+    a = narrow_pair<T>(larger(0), larger(16));
+  } else if constexpr (is_same<T, f16>) {
     asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else if constexpr (is_same<T, bf16>) {
     asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

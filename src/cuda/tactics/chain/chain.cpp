@@ -153,7 +153,7 @@ std::optional<Chain> find_chain(const Region& region, Emitter& emitter) {
 }
 
 std::vector<Proposal> propose(const Problem& problem) {
-  if (!hardware_of(problem.target).has.cp_async || problem.region.anchors().size() < 2) return {};
+  if (!has_atoms(problem) || problem.region.anchors().size() < 2) return {};
   Emitter scratch(backend(), problem);
   const std::optional<Chain> chain = find_chain(problem.region, scratch);
   if (!chain) return {};

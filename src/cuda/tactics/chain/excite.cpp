@@ -111,7 +111,7 @@ std::optional<Gate> find_gate(const Region& region, Emitter& emitter) {
 template <bool kSums>
 std::vector<Proposal> propose(const Problem& problem) {
   const Target& target = problem.target;
-  if (!hardware_of(target).has.cp_async || problem.region.anchors().size() != 2) return {};
+  if (!has_atoms(problem) || problem.region.anchors().size() != 2) return {};
   Emitter scratch(backend(), problem);
   const std::optional<Gate> gate = find_gate(problem.region, scratch);
   if (!gate || gate->squeezed.has_value() != kSums) return {};

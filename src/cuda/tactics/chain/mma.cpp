@@ -38,10 +38,12 @@ struct Layout {
 
   [[nodiscard]] Footprint footprint() const { return {32 * t.warps, shared().bytes()}; }
 
-  [[nodiscard]] bool has_registers() const {
+  [[nodiscard]] bool has_registers(const Target& target) const {
     constexpr int kOthers = 44;
     const int held = t.rows * (depth * element_bytes / 4 + chain.sums() * t.chunk + columns) / 32;
-    return held + kOthers <= Footprint{32 * t.warps, 0}.registers();
+    const bool holds_copies = t.slots > 0 && !hardware_of(target).has.cp_async;
+    const int copies = holds_copies ? t.chunk * column_bytes / (4 * 32 * t.warps) : 0;
+    return held + copies + kOthers <= Footprint{32 * t.warps, 0}.registers();
   }
 
   /// A tile is one warp's, which reads all the weights from shared memory.
@@ -88,7 +90,7 @@ std::vector<Proposal> propose_mma_chains(const Chain& chain, const Problem& prob
         for (int slots : {3, 2}) {
           if (!fits()) t.slots = slots;
         }
-        if (!fits() || !Layout{chain, t}.has_registers()) continue;
+        if (!fits() || !Layout{chain, t}.has_registers(target)) continue;
         proposals.push_back(cost.estimate(Layout{chain, t}.counts(tiles, is_aligned)).propose(t));
       }
     }

@@ -93,8 +93,7 @@ std::optional<Chain> find_chain(const Region& region, Emitter& emitter) {
 
 template <size_t kLayers>
 std::vector<Proposal> propose(const Problem& problem) {
-  if (!hardware_of(problem.target).has.cp_async || problem.region.anchors().size() != kLayers)
-    return {};
+  if (!has_atoms(problem) || problem.region.anchors().size() != kLayers) return {};
   Emitter scratch(backend(), problem);
   const std::optional<Chain> chain = find_chain(problem.region, scratch);
   return chain ? propose_tilings(chain->work, problem) : std::vector<Proposal>();

@@ -8,7 +8,7 @@ namespace {
 constexpr int kMostStages = 16;
 
 /// The ways to divide a tile among groups.
-std::vector<CpAsyncTiling> shapes(bool has_warpgroups) {
+std::vector<CpAsyncTiling> shapes(bool has_warpgroups, bool has_cp_async) {
   std::vector<CpAsyncTiling> all;
   for (int columns : {16, 32, 64}) {
     all.push_back({16, columns, false, 1, 1, 4});
@@ -31,6 +31,10 @@ std::vector<CpAsyncTiling> shapes(bool has_warpgroups) {
   for (int columns : {64, 96, 128}) all.push_back({64, columns, false, 2, 2, 1});
   for (int columns : {32, 64, 96, 128}) all.push_back({128, columns, false, 4, 2, 1});
   all.push_back({128, 256, false, 2, 4, 1});
+  if (!has_cp_async) {
+    for (int columns : {64, 128}) all.push_back({128, columns, false, 2, 2, 1});
+    return all;
+  }
   all.push_back({128, 64, false, 2, 2, 1, true});
   all.push_back({128, 128, false, 2, 2, 1, true});
   all.push_back({128, 128, false, 2, 4, 1, true});
@@ -134,6 +138,25 @@ bool fit_stages(CpAsyncTiling& t, int64_t steps, bool steps_are_fixed, int room)
   return false;
 }
 
+/// The same where copies pass through registers. A burst is as long as those and `room` allow, and
+/// divides the steps. The ring takes a second if it can, which saves a barrier.
+bool fit_bursts(CpAsyncTiling& t, const CpAsyncWork& work, int64_t steps, int room) {
+  constexpr int kMostCopyRegisters = 96, kMostRegisters = 176;
+  const bool steps_are_fixed = work.depth.is_constant();
+  for (t.burst = !steps_are_fixed ? 1 : work.in_memory ? 6 : 2; t.burst > 0; --t.burst) {
+    if (steps % t.burst != 0 || t.copy_registers() > kMostCopyRegisters ||
+        t.copy_registers() + t.sum_registers() > kMostRegisters) {
+      continue;
+    }
+    t.ahead = t.burst;
+    for (int bursts = steps_are_fixed && steps == t.burst ? 1 : 2; bursts > 0; --bursts) {
+      t.stages = bursts * t.burst;
+      if (t.shared().bytes() <= room) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 int CpAsyncTiling::threads() const {
@@ -150,9 +173,9 @@ SharedLayout CpAsyncTiling::shared() const {
 }
 
 Footprint CpAsyncTiling::footprint(const Target& target) const {
-  const int sums = rows * columns * depth_groups / threads();
+  const int held = sum_registers() + (hardware_of(target).has.cp_async ? 0 : copy_registers());
   const int bytes = shared().bytes();
-  const bool two_fit = blocks_fitting(bytes, target) >= 2 && sums <= 64;
+  const bool two_fit = blocks_fitting(bytes, target) >= 2 && held <= 64;
   return {threads(), bytes, split, two_fit ? 2 : 1};
 }
 
@@ -162,7 +185,7 @@ std::vector<Offer> offer_tilings(const CpAsyncWork& work, const Setting& setting
   const Features& has = hardware_of(target).has;
   const int most_split = work.has_norm ? 1 : has.largest_cluster;
   std::vector<Offer> offers;
-  for (CpAsyncTiling t : shapes(has.wgmma && !atom_for(work.dtype)->rounds)) {
+  for (CpAsyncTiling t : shapes(has.wgmma && !atom_for(work.dtype)->rounds, has.cp_async)) {
     t.repack = work.repack;
     for (int split : {1, 2, 4, 8}) {
       t.split = split;
@@ -170,10 +193,10 @@ std::vector<Offer> offer_tilings(const CpAsyncWork& work, const Setting& setting
       // With half the shared memory, the next kernel can move in and fetch its weights.
       int previous = 0;
       for (int room : {half_of_shared(target), target.shared_bytes}) {
-        if (!fit_stages(t, sizes.steps(t), work.depth.is_constant(), room) ||
-            std::exchange(previous, t.stages) == t.stages) {
-          continue;
-        }
+        const bool fits = has.cp_async
+                              ? fit_stages(t, sizes.steps(t), work.depth.is_constant(), room)
+                              : fit_bursts(t, work, sizes.steps(t), room);
+        if (!fits || std::exchange(previous, t.stages) == t.stages) continue;
         const Footprint footprint = t.footprint(target);
         offers.push_back(
             {t, setting.cost.estimate(sizes.counts(t, footprint)), footprint, t.columns});

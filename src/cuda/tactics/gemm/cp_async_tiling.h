@@ -13,11 +13,16 @@ struct CpAsyncTiling {
   int split = 1;
   int stages = 0;
   int ahead = 0;  ///< How many steps are being fetched at a time.
-  int burst = 1;  ///< How many steps share a barrier. More than one only if the ring never wraps.
+  int burst = 1;  ///< How many steps share a barrier. With cp.async, 1 if the ring wraps.
   /// Whether a kernel before this one lays the left factor out to be copied asynchronously.
   bool repack = false;
 
   [[nodiscard]] int threads() const;
+  /// A thread's registers for its sums, and for a burst's copies if those pass through them.
+  [[nodiscard]] int sum_registers() const { return rows * columns * depth_groups / threads(); }
+  [[nodiscard]] int copy_registers() const {
+    return burst * (rows + columns) * kStepBytes / 4 / threads();
+  }
   [[nodiscard]] SharedLayout shared() const;
   [[nodiscard]] Footprint footprint(const Target& target) const;
 };

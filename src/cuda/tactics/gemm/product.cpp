@@ -87,7 +87,7 @@ bool goes_with(const Offer& lead, const Offer& other, const Target& target) {
 template <size_t kProducts, bool kNormed>
 std::vector<Proposal> propose(const Problem& problem) {
   const Graph& graph = problem.region.graph;
-  if (!hardware_of(problem.target).has.cp_async || problem.region.anchors().size() != kProducts ||
+  if (!has_atoms(problem) || problem.region.anchors().size() != kProducts ||
       std::ranges::any_of(graph.nodes, is_reduction) != kNormed ||
       ((kProducts > 1 || kNormed) && roofline(problem) > kLongestShared)) {
     return {};

@@ -89,7 +89,7 @@ std::optional<Product> find_pool(const Region& region, Emitter& emitter) {
 
 template <auto kFind, const Form& kForm>
 std::vector<Proposal> propose(const Problem& problem) {
-  if (!hardware_of(problem.target).has.cp_async) return {};
+  if (!has_atoms(problem)) return {};
   Emitter scratch(backend(), problem);
   const std::optional<Product> product = kFind(problem.region, scratch);
   return product ? propose_alone(kForm, *product, scratch, problem) : std::vector<Proposal>();

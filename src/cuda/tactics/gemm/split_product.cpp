@@ -58,8 +58,7 @@ template <bool kReduced>
 std::vector<Proposal> propose(const Problem& problem) {
   const auto& [region, target, usual, device] = problem;
   const Values anchors = region.anchors();
-  const Features& has = hardware_of(target).has;
-  if (!has.cp_async || has.largest_cluster > 1 || anchors.size() != 1 ||
+  if (!has_atoms(problem) || hardware_of(target).has.largest_cluster > 1 || anchors.size() != 1 ||
       !suits_any_atom(region.graph, anchors[0]) ||
       region.graph[anchors[0]].type.elements().evaluate(usual) >
           kFewResults * target.multiprocessors) {
