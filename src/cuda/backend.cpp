@@ -46,6 +46,7 @@ const Backend& backend() {
       kLongerChain,
       kAttention,
       kViewedAttention,
+      kAttentionProducts,
       kForeign,
       kCublasLt,
       kCudnn,

@@ -2,21 +2,14 @@
 
 #include <cmath>
 
-#include "base/half.h"
 #include "passes/guards.h"
+#include "passes/masks.h"
 #include "passes/views.h"
 
 namespace cupola {
 namespace {
 
 using Replaces = Masking::Replaces;
-
-double rounded(double number, DType dtype) {
-  if (dtype == DType::f64) return number;
-  const auto single = static_cast<float>(number);
-  if (dtype == DType::f16) return static_cast<float>(Float16(single));
-  return dtype == DType::bf16 ? static_cast<float>(BFloat16(single)) : single;
-}
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/half.h"
 #include "ir/analysis.h"
 #include "passes/guards.h"
 
@@ -46,6 +47,13 @@ bool ignores_sizes(const Graph& graph, const Node& node) {
 
 }  // namespace
 
+double rounded(double number, DType dtype) {
+  if (dtype == DType::f64) return number;
+  const auto single = static_cast<float>(number);
+  if (dtype == DType::f16) return static_cast<float>(Float16(single));
+  return dtype == DType::bf16 ? static_cast<float>(BFloat16(single)) : single;
+}
+
 Masks::Masks(const Graph& graph, const PassContext& context)
     : graph_(graph), context_(context), constants_(constants_of(graph)) {}
 
@@ -83,8 +91,11 @@ Masks::Pattern Masks::pattern(Rewriter& b, Value mask, bool keeps) {
     return assume(b, context_, b.add(Op::where, {is_past, kept, hidden}));
   };
   if (!is_added && is_causal(where_it_is(!keeps))) return entry->second = {Pattern::Kind::causal};
-  for (double added : {-HUGE_VAL, -greatest_of(type.dtype)}) {
-    if (is_added && is_causal(equals(added))) return entry->second = {Pattern::Kind::causal, added};
+  // A pass can only ask whether a constant is some number, so it tries those that models use.
+  if (!is_added || !is_causal(b.add(Op::bit_not, {kept}))) return {};
+  for (double usual : {-HUGE_VAL, -greatest_of(type.dtype), -1e9, -1e4, -1e5, -1e6, -1e10, -1e30}) {
+    const double added = rounded(usual, type.dtype);
+    if (is_causal(equals(added))) return entry->second = {Pattern::Kind::causal, added};
   }
   return {};
 }

@@ -7,6 +7,9 @@
 
 namespace cupola {
 
+/// The nearest number of a float dtype.
+double rounded(double number, DType dtype);
+
 /// Finds the masks that attention can do without, and has the graph assume that they stay so.
 class Masks {
  public:

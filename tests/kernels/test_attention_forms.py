@@ -17,7 +17,9 @@ from support.harness import Function, assert_matches, build, check, place
 from support.tuning import assert_all_right
 from torch.export import Dim
 
-HALVES = [torch.float16, torch.bfloat16]
+# The tensor cores of sm_75 lack bfloat16.
+BFLOAT = torch.float16 if os.environ.get("CUPOLA_LIMITS") == "sm_75" else torch.bfloat16
+HALVES = [torch.float16, BFLOAT]
 MANY = {"batch": 5, "heads": 30}  # More than there are multiprocessors.
 
 
@@ -26,7 +28,7 @@ def best_form():
     limits = os.environ.get("CUPOLA_LIMITS") or "sm_{}{}".format(
         *torch.cuda.get_device_capability()
     )
-    return {"sm_75": "fma", "sm_90": "wgmma"}.get(limits, "mma")
+    return "wgmma" if limits == "sm_90" else "mma"
 
 
 @pytest.fixture
@@ -48,14 +50,14 @@ def gated(query, key, value, gate):
 
 @pytest.mark.parametrize(
     ("target", "form"),
-    [("sm_75", "fma"), ("sm_80", "mma"), ("sm_89", "mma"), ("sm_90", "wgmma"), ("sm_120", "mma")],
+    [("sm_75", "mma"), ("sm_80", "mma"), ("sm_89", "mma"), ("sm_90", "wgmma"), ("sm_120", "mma")],
 )
 def test_long_sequences_compile_to_the_target_s_form(target, form, forms):
-    """On tensor cores, the same kernel applies the gate."""
+    """The same kernel applies the gate."""
     inputs = [torch.empty(1, 16, 4096, 64, dtype=torch.float16) for _ in range(4)]
     compiled = build(Function(gated), inputs, target=target)
     assert forms() == {form}
-    assert len(compiled.report.kernels) == (2 if form == "fma" else 1)
+    assert len(compiled.report.kernels) == 1
 
 
 def random_case(seed):
@@ -99,7 +101,7 @@ class TestOnALargeGrid:
 
     def test_a_gate_after_causal_attention(self):
         inputs = operands(333, 333, 72, **MANY)
-        check(gated, (*inputs, torch.randn_like(inputs[0])), "cuda", torch.bfloat16)
+        check(gated, (*inputs, torch.randn_like(inputs[0])), "cuda", BFLOAT)
 
     def test_slices_of_one_projection_with_a_negative_scale(self):
         def model(packed):
@@ -113,10 +115,10 @@ class TestOnALargeGrid:
         check(attend, (*operands(250, 300, 64, **MANY), keep[:, None, None]), "cuda", torch.float16)
 
     def test_rows_of_the_lowest_value_and_of_minus_infinity(self):
-        mask = torch.randn(250, 400).bfloat16()
+        mask = torch.randn(250, 400).to(BFLOAT)
         mask[:, 380:] = mask[0] = mask[2, :300] = torch.finfo(mask.dtype).min
         mask[1] = -math.inf
-        check(attend, (*operands(250, 400, 64, **MANY), mask), "cuda", torch.bfloat16)
+        check(attend, (*operands(250, 400, 64, **MANY), mask), "cuda", BFLOAT)
 
     def test_peaks_that_rise_are_huge_or_are_nan(self):
         """A NaN must stay in its rows, though a block goes on to other heads."""

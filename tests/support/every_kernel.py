@@ -26,6 +26,14 @@ def attend(x):
     return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
+def attend_to_cache(query, cache, mask):
+    return F.scaled_dot_product_attention(query, cache, cache, mask[None], enable_gqa=True)
+
+
+def attend_with_added_mask(x):
+    return (x @ x.mT + x.new_full((2048, 2048), -1e4).triu(1)).softmax(-1) @ x
+
+
 def persistent():
     """Layers whose kernels are persistent on Hopper, each with its inputs."""
     return [
@@ -47,6 +55,8 @@ def others():
         products.case(products.deep, 0),
         (mlp(32, 64, 32), [randn(300, 32)]),
         (lambda x: (attend(x), attend(x.double())), [randn(1, 2, 40, 32)]),
+        (attend_with_added_mask, [torch.empty(2, 16, 2048, 64)]),
+        (attend_to_cache, [randn(1, 4, 1, 32), randn(1, 1, 4096, 32), randn(4096) > 0]),
         (lambda x: (x.softmax(1), x.t().contiguous()), [randn(500, 20_000)]),
         (lambda x: (x.cumsum(1), x.index_add(0, x.argmax(1), x)), [randn(64, 64)]),
         (

@@ -153,7 +153,9 @@ void Instantiation::launch(Expr blocks, const Footprint& footprint,
   kernel_.cluster = footprint.cluster;
   kernel_.prefers_cache = footprint.prefers_cache;
   kernel_.is_cooperative = footprint.is_cooperative;
-  emitter_.add(to_step(std::move(kernel_), emitter_.sources()));
+  Step step = to_step(std::move(kernel_), emitter_.sources());
+  step.note = std::move(note_);
+  emitter_.add(std::move(step));
 }
 
 }  // namespace cupola::cuda

@@ -32,7 +32,7 @@ struct Footprint {
   int threads, shared_bytes;
   int cluster = 1;
   int resident = 1;             ///< How many blocks the compiler should leave registers for.
-  bool prefers_cache = false;  ///< See Kernel.
+  bool prefers_cache = false;   ///< See Kernel.
   bool is_cooperative = false;  ///< See Kernel.
 
   /// What that leaves a thread.
@@ -82,6 +82,11 @@ class Instantiation {
   /// Makes the kernel persistent, and gives its blocks on the `target`.
   Expr persist(const PersistentGrid& grid, const Target& target, int cluster = 1);
 
+  /// What the report says of a kernel that only assists the tactic's main one.
+  void describe(std::string tactic, std::string op) {
+    note_ = {.tactic = std::move(tactic), .ops = {std::move(op)}};
+  }
+
   /// Adds the kernel to the emitter's steps. `body` must make no more arguments.
   void launch(Expr blocks, const Footprint& footprint, const std::function<void()>& body) &&;
 
@@ -91,6 +96,7 @@ class Instantiation {
   Emitter& emitter_;
   Writer out_;
   Kernel kernel_;
+  Note note_;
   std::set<std::string> headers_;
   std::vector<std::string> pointers_;
   bool needs_i64_ = false;

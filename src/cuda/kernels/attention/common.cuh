@@ -5,7 +5,7 @@
 //
 //   Element, Bias     the operands' types
 //   kMasked, kBiased  whether there is a boolean mask, and a bias,
-//   kMaskVaries,      and whether each differs between queries, as one of padding does not
+//   kMaskVaries,      and whether each differs between rows, as one of padding does not
 //   kBiasVaries
 //   kHidesFuture      whether the keys after a query are hidden, as if by a mask
 //   kReplaces         what the fill stands in for where a key is hidden
@@ -14,12 +14,16 @@
 //   kDepth, kWidth    the head size of queries and keys, and of values
 //   kCausal
 //   kHeadsOutside     whether the result is [batch, head, token, ..], not [batch, token, head, ..]
-//   kQueries          a block computes this many rows of one head's result,
+//   kPacked           1, or the heads of a group. The result's rows are then each query's in turn
+//                     for all of those, which so share one read of the keys and values.
+//   kQueries          a block computes this many rows of a head's or a group's result,
 //   kColumns          and this many of its columns,
 //   kKeys             taking this many keys at a time
+//   kSplit            blocks take turns at the tiles of keys. See attention/partials.cuh.
+//   kRanged           whether a block keeps to a range of the keys. See attention/ranges.cuh.
 //   kThreads, Shared
 
-#include "core/types.cuh"
+#include "core/scalar.cuh"
 
 namespace attention {
 
@@ -43,6 +47,11 @@ struct Mask {
   i64 batch_stride, head_stride, query_stride, key_stride;
 };
 
+/// The keys from `first` up to `end`.
+struct alignas(8) KeyRange {
+  i32 first, end;
+};
+
 /// Forms are inlined into the kernel that makes this, so whatever is constant here is folded.
 template <class Config>
 struct Arguments {
@@ -52,9 +61,10 @@ struct Arguments {
 
   typename Config::Index batches, queries, keys, heads, heads_per_group;
   f64 scale, fill;
+  Mask<KeyRange> ranges;  ///< Its queries are whole tiles.
 
-  /// A softmax over no keys at all gives no NaN.
-  CUPOLA_DEVICE bool is_safe() const { return Config::kSafe || keys == 0; }
+  /// A softmax over no keys at all gives no NaN, and nor may one over a share of them.
+  CUPOLA_DEVICE bool is_safe() const { return Config::kSafe || Config::kSplit > 1 || keys == 0; }
 };
 
 CUPOLA_DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
@@ -87,21 +97,26 @@ struct Work {
   using Index = typename Config::Index;
 
   const Arguments<Config>& arguments;
-  Index batch, head, first_query;
+  Index batch, head, first_row;  ///< Of packed heads, it is the first.
   int first_column;
-  int queries, columns;  ///< Those that lie inside the result.
-  Index keys;            ///< No query here sees a key beyond these.
+  int rank;             ///< Among the blocks that split the keys.
+  int rows, columns;    ///< Those that lie inside the result.
+  Index keys;           ///< No query here sees a key beyond these,
+  Index first_key = 0;  ///< or before this one, which starts a tile.
 
   static CUPOLA_DEVICE u32 count(const Arguments<Config>& all) {
-    return static_cast<u32>(all.batches) * all.heads * query_tiles(all) * kParts;
+    return static_cast<u32>(all.batches) * (all.heads / kPacked) * row_tiles(all) * kParts *
+           Config::kSplit;
   }
 
   CUPOLA_DEVICE Work(const Arguments<Config>& all, u32 number) : arguments(all) {
     __builtin_assume(threadIdx.x < Config::kThreads);
-    const u32 tiles = query_tiles(all);
-    const u32 heads = all.heads, block = number / (kParts > 0 ? kParts : 1);
+    rank = number % Config::kSplit;
+    number /= Config::kSplit;
+    const u32 tiles = row_tiles(all);
+    const u32 heads = all.heads / kPacked, block = number / (kParts > 0 ? kParts : 1);
     u32 tile = block % tiles, sequence = block / tiles;
-    if constexpr (Config::kCausal) {
+    if constexpr (Config::kCausal || Config::kRanged) {
       // Later queries take longer. So the work is sorted by tile, within a band of heads that is
       // narrow enough to share keys through the L2 cache. The bands go up and down in turn, which
       // keeps neighbours alike, and the last ends with the shortest.
@@ -114,28 +129,48 @@ struct Work {
       sequence = first + place % band;
     }
     batch = sequence / heads;
-    head = sequence % heads;
-    first_query = static_cast<Index>(tile) * Config::kQueries;
+    head = sequence % heads * kPacked;
+    first_row = static_cast<Index>(tile) * Config::kQueries;
     first_column = (number - block * kParts) * Config::kColumns;
-    queries = tile_size<Config::kQueries>(all.queries, first_query);
+    rows = tile_size<Config::kQueries>(all.queries * kPacked, first_row);
     columns = tile_size<Config::kColumns>(Config::kWidth, first_column);
-    keys = Config::kCausal ? min(all.keys, first_query + queries) : all.keys;
+    keys = Config::kCausal ? min(all.keys, query_of(rows - 1) + 1) : all.keys;
   }
 
-  // A `row` counts from the block's first query, and a key from the start of the sequence.
+  /// This must follow the wait for the previous kernel. It leaves a tile, if there are any keys.
+  CUPOLA_DEVICE void keep_to_range() {
+    if constexpr (Config::kRanged) {
+      const Mask<KeyRange>& ranges = arguments.ranges;
+      const KeyRange range = ranges.data[batch * ranges.batch_stride + head * ranges.head_stride +
+                                         quotient<Index>(first_row, Config::kQueries)];
+      first_key = quotient(range.first, Config::kKeys) * Config::kKeys;
+      keys = range.end;
+    }
+  }
 
-  CUPOLA_DEVICE const T* query() const { return arguments.query.at(batch, first_query, head); }
+  // A `row` counts from the block's first, and a key from the start of the sequence.
+
+  CUPOLA_DEVICE Index query_of(int row) const { return quotient<Index>(first_row + row, kPacked); }
+  CUPOLA_DEVICE Index head_of(int row) const {
+    return head + residue<Index>(first_row + row, kPacked);
+  }
+
+  CUPOLA_DEVICE const T* query(int row) const {
+    return arguments.query.at(batch, query_of(row), head_of(row));
+  }
   CUPOLA_DEVICE const T* key(Index key) const { return arguments.key.at(batch, key, group()); }
   CUPOLA_DEVICE const T* value(Index key) const {
     return arguments.value.at(batch, key, group()) + first_column;
   }
-  /// Where a row lies in the result, as an epilogue counts.
+  /// Where a row lies in the result, as an epilogue counts, or else among the Partials.
   struct Place {
     Index batch, row;
   };
   CUPOLA_DEVICE Place place(int row) const {
-    if (Config::kHeadsOutside) return {batch * arguments.heads + head, first_query + row};
-    return {batch * arguments.queries + first_query + row, head};
+    const Index token = batch * arguments.queries + query_of(row);
+    if (Config::kSplit > 1) return {token * arguments.heads + head_of(row), rank};
+    if (Config::kHeadsOutside) return {batch * arguments.heads + head_of(row), query_of(row)};
+    return {token, head_of(row)};
   }
 
   /// How many keys of the tile that starts at `key` exist.
@@ -146,23 +181,24 @@ struct Work {
   /// How many of those the causal rule lets `row` see.
   CUPOLA_DEVICE int keys_seen(int row, Index key) const {
     if (!Config::kCausal) return keys_from(key);
-    return count_before<Config::kKeys>(min(arguments.keys, first_query + row + 1), key);
+    return count_before<Config::kKeys>(min(arguments.keys, query_of(row) + 1), key);
   }
 
   /// Whether that is all kKeys.
   CUPOLA_DEVICE bool sees_all(int row, Index key) const {
     const Index end = key + Config::kKeys;
     return (is_whole<Config::kKeys>(arguments.keys) || end <= arguments.keys) &&
-           (!Config::kCausal || end <= first_query + row + 1);
+           (!Config::kCausal || end <= query_of(row) + 1);
   }
 
   CUPOLA_DEVICE bool has_row(int row) const {
-    return is_whole<Config::kQueries>(arguments.queries) || first_query + row < arguments.queries;
+    const Index all = arguments.queries * kPacked;
+    return is_whole<Config::kQueries>(all) || first_row + row < all;
   }
 
   /// How many keys of the tile that starts at `key` do not come after `row`.
   CUPOLA_DEVICE int keys_so_far(int row, Index key) const {
-    return count_before<Config::kKeys>(first_query + row + 1, key);
+    return count_before<Config::kKeys>(query_of(row) + 1, key);
   }
 
   /// The score for the product of a query and a key. Without a bias, `bias` is 0.
@@ -180,9 +216,9 @@ struct Work {
   /// fill an Into. Past the last key they are zeros.
   template <class Into, class Element>
   CUPOLA_DEVICE Into load_mask(const Mask<Element>& mask, int row, Index key, int offset) const {
-    const auto* start = mask.data + batch * mask.batch_stride + head * mask.head_stride +
-                        (first_query + min(row, queries - 1)) * mask.query_stride +
-                        key * mask.key_stride;
+    row = min(row, rows - 1);
+    const auto* start = mask.data + batch * mask.batch_stride + head_of(row) * mask.head_stride +
+                        query_of(row) * mask.query_stride + key * mask.key_stride;
     if (offset >= keys_from(key)) return {};
     return *reinterpret_cast<const Into*>(start + offset * mask.key_stride);
   }
@@ -193,10 +229,11 @@ struct Work {
   }
 
  private:
+  static constexpr int kPacked = Config::kPacked;
   static constexpr u32 kParts = (Config::kWidth + Config::kColumns - 1) / Config::kColumns;
 
-  static CUPOLA_DEVICE u32 query_tiles(const Arguments<Config>& all) {
-    return (all.queries + Config::kQueries - 1) / Config::kQueries;
+  static CUPOLA_DEVICE u32 row_tiles(const Arguments<Config>& all) {
+    return (all.queries * kPacked + Config::kQueries - 1) / Config::kQueries;
   }
 
   /// Whether an extent leaves no partial tile. For a constant one, that saves the other tests.

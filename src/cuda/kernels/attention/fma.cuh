@@ -7,7 +7,8 @@
 // A team of 16 lanes shares some of the block's queries. Its lanes divide the keys to find the
 // weights, exchange those through shared memory, and then divide the columns to apply them.
 
-#include "attention/common.cuh"
+#include "attention/key_tiles.cuh"
+#include "attention/partials.cuh"
 #include "core/copy.cuh"
 #include "core/pdl.cuh"
 
@@ -28,7 +29,7 @@ class FmaForm {
   static constexpr int kLanePairs = kColumns / (2 * kLanes);
 
   static_assert(kQueries % kTeams == 0 && kKeys % kLanes == 0 && kColumns % (2 * kLanes) == 0);
-  static_assert(kDepthStep % (2 * kChunk) == 0 && !Config::kHeadsOutside);
+  static_assert(kDepthStep % (2 * kChunk) == 0);
 
   struct Math {
     static CUPOLA_DEVICE Real exponential(Real x) { return exp(x); }
@@ -41,46 +42,52 @@ class FmaForm {
  public:
   CUPOLA_DEVICE FmaForm(u32 tile, const Arguments<Config>& arguments) : work_(arguments, tile) {}
 
-  CUPOLA_DEVICE void attend(T* result) {
+  /// The epilogue takes runs of one or two columns, unless it is Partials.
+  template <class Epilogue>
+  CUPOLA_DEVICE void attend(const Epilogue& epilogue) {
     const Arguments<Config>& arguments = work_.arguments;
     wait_for_previous_kernel();
     let_next_kernel_start();
-    for (Index key = 0; key < work_.keys; key += kKeys) {
+    work_.keep_to_range();
+    KeyTiles<Config> tiles(work_, shared_);
+    for (Index key; (key = tiles.next()) < work_.keys;) {
       const int keys = work_.keys_from(key);
+      const auto key_at = [&](int i) { return work_.key(key) + i * arguments.key.token_stride; };
+      const auto value_at = [&](int i) {
+        return work_.value(key) + i * arguments.value.token_stride;
+      };
       Scores scores = {};
 #pragma unroll 1
       for (int d = 0; d < Config::kDepth; d += kDepthStep) {
-        load<kDepthStep>(shared_.queries, work_.query() + d, arguments.query.token_stride,
-                         work_.queries, Config::kDepth - d);
-        load<kDepthStep>(shared_.keys, work_.key(key) + d, arguments.key.token_stride, keys,
-                         Config::kDepth - d);
+        load<kDepthStep>(
+            shared_.queries, [&](int i) { return work_.query(i) + d; }, work_.rows,
+            Config::kDepth - d);
+        load<kDepthStep>(
+            shared_.keys, [&](int i) { return key_at(i) + d; }, keys, Config::kDepth - d);
         __syncthreads();
         multiply_keys(scores);
         __syncthreads();
       }
-      load<kColumns>(late(shared_).values, work_.value(key), arguments.value.token_stride, keys,
-                     work_.columns);
+      load<kColumns>(late(shared_).values, value_at, keys, work_.columns);
       weigh(scores, key);
       __syncthreads();
       multiply_values();
       __syncthreads();
     }
-    store(result);
+    store(epilogue);
   }
 
  private:
   /// Fills kWidth columns of `to` with a matrix of `rows` by `columns`, and zeros around it.
-  template <int kWidth, int kRows, int kPitch>
-  static CUPOLA_DEVICE void load(Real (&to)[kRows][kPitch], const T* from, i64 stride, int rows,
-                                 int columns) {
-    from += team() * stride + lane();
+  template <int kWidth, int kRows, int kPitch, class RowAt>
+  static CUPOLA_DEVICE void load(Real (&to)[kRows][kPitch], RowAt row_at, int rows, int columns) {
 #pragma unroll 4
     for (int i = 0; i < kRows; i += kTeams) {
 #pragma unroll
       for (int j = 0; j < kWidth; j += kLanes) {
         const int row = i + team(), column = j + lane();
         T element{};
-        if (row < rows && column < min(columns, kWidth)) element = from[i * stride + j];
+        if (row < rows && column < min(columns, kWidth)) element = row_at(row)[column];
         if (column < kWidth) to[row][column] = widen(element);
       }
     }
@@ -164,18 +171,28 @@ class FmaForm {
     }
   }
 
-  CUPOLA_DEVICE void store(T* result) {
+  template <class Epilogue>
+  CUPOLA_DEVICE void store(Epilogue epilogue) {
+    constexpr int kRun = Epilogue::kWidth < 2 ? 1 : 2;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       softmax_[r].sum_lanes();
       const Real factor = softmax_[r].normaliser(work_.arguments.is_safe());
-      const auto [token, head] = work_.place(row(r));
-      const i64 line = i64{token} * work_.arguments.heads + head;
-      T* const own = result + line * Config::kWidth + work_.first_column;
+      const auto [outer, inner] = work_.place(row(r));
+      if constexpr (Config::kSplit > 1) {
+        if (lane() == 0) epilogue.keep(work_, row(r), softmax_[r]);
+      }
 #pragma unroll
-      for (int i = 0; i < 2 * kLanePairs; ++i) {
-        if (row(r) < work_.queries && column(i) < work_.columns) {
-          own[column(i)] = narrow<T>(sums_[r][i] * factor);
+      for (int i = 0; i < 2 * kLanePairs; i += kRun) {
+        if (row(r) >= work_.rows || column(i) >= work_.columns) continue;
+        const Real sums[2] = {sums_[r][i] * factor, sums_[r][i + kRun - 1] * factor};
+        const int run = (work_.first_column + column(i)) / kRun;
+        if constexpr (Config::kSplit > 1) {
+          store_run(epilogue.part(outer, inner) + run * kRun, sums);
+        } else {
+          epilogue.prefetch(outer, inner, run);
+          epilogue.load(outer, inner, run);
+          epilogue.finish(outer, inner, run, sums);
         }
       }
     }
@@ -189,16 +206,15 @@ class FmaForm {
   static CUPOLA_DEVICE int key_offset(int k) { return k * kLanes + lane(); }
   static CUPOLA_DEVICE int column(int i) { return (i / 2 * kLanes + lane()) * 2 + i % 2; }
 
-  const Work<Config> work_;
+  Work<Config> work_;
   Shared& shared_ = dynamic_shared<Shared>();
   Softmax<Real, kLanes, Math> softmax_[kLaneRows];
   Real sums_[kLaneRows][2 * kLanePairs] = {};
 };
 
-template <class Config>
-CUPOLA_DEVICE void by_fma(u32 tile, const Arguments<Config>& arguments,
-                          typename Config::Element* result) {
-  FmaForm<Config>(tile, arguments).attend(result);
+template <class Config, class Epilogue>
+CUPOLA_DEVICE void by_fma(u32 tile, const Arguments<Config>& arguments, const Epilogue& epilogue) {
+  FmaForm<Config>(tile, arguments).attend(epilogue);
 }
 
 }  // namespace attention

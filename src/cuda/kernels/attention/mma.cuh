@@ -5,8 +5,10 @@
 // Dividing the queries shares each key among more of them, which suits large problems. Dividing
 // the keys shortens the path through a small one, at the price of a merge at the end.
 //
-// Every row of every operand but the mask must be made of whole, aligned chunks.
+// Every row of every operand but the mask must lie in whole, aligned chunks.
 
+#include "attention/key_tiles.cuh"
+#include "attention/partials.cuh"
 #include "attention/softmax.cuh"
 #include "core/pdl.cuh"
 #include "core/scalar.cuh"
@@ -33,7 +35,7 @@ class MmaForm {
   static_assert(kThreads == 32 * Config::kQueryWarps * kKeyWarps);
   static_assert(kQueries % (16 * Config::kQueryWarps) == 0 && kKeys % (16 * kKeyWarps) == 0);
   static_assert(kColumns % 16 == 0);
-  static_assert(Config::kDepth % kChunkElements<T> == 0 && Config::kWidth % kChunkElements<T> == 0);
+  static_assert(Config::kDepth % kChunkElements<T> == 0);
 
   using Weigher = attention::Weigher<Config, kRowTiles>;
   using Stencil = typename Weigher::template Stencil<kKeyTiles>;
@@ -49,56 +51,76 @@ class MmaForm {
  public:
   CUPOLA_DEVICE MmaForm(u32 tile, const Arguments<Config>& arguments) : work_(arguments, tile) {}
 
-  /// Keys and values have one buffer each, which is refilled while the other is in use.
   CUPOLA_DEVICE void attend(const Epilogue& epilogue) {
-    const i64 query_stride = work_.arguments.query.token_stride;
-    const Fetcher<QueryTile> queries(shared_.queries, work_.query(), query_stride);
-    const i64 key_stride = work_.arguments.key.token_stride;
-    const Fetcher<KeyTile> keys(shared_.keys, work_.key(0), key_stride);
-    const i64 value_stride = work_.arguments.value.token_stride;
-    const Fetcher<ValueTile> values(shared_.values, work_.value(0), value_stride);
-    const auto fetch_keys = [&](Index key) {
-      keys.fetch(key * key_stride, work_.keys_from(key), Config::kDepth);
-      commit_copies();
-    };
-    const auto fetch_values = [&](Index key) {
-      values.fetch(key * value_stride, work_.keys_from(key), work_.columns);
-      commit_copies();
-    };
+    const Arguments<Config>& all = work_.arguments;
+    const Fetcher<QueryTile> queries(shared_.queries, work_.query(0),
+                                     Config::kPacked == 1 ? all.query.token_stride : 0);
+    const Fetcher<KeyTile> keys(shared_.keys, work_.key(0), all.key.token_stride);
+    const Fetcher<ValueTile> values(shared_.values, work_.value(0), all.value.token_stride);
 
     wait_for_previous_kernel();
     let_next_kernel_start();
-    queries.fetch(0, work_.queries, Config::kDepth);
-    fetch_keys(0);
-    fetch_values(0);
+    const auto query_copies = queries.gather(
+        [&](int row) { return Config::kPacked == 1 ? 0 : work_.query(row) - work_.query(0); },
+        work_.rows, Config::kDepth);
+    commit_copies();
+    work_.keep_to_range();
+    KeyTiles<Config> tiles(work_, shared_);
+    // With no keys at all this may still make one pass, over a tile of which nothing is seen.
+    if (const Index first = tiles.next(); !tiles.kMayBeNone || first < work_.keys) {
+      sweep(first, tiles, query_copies, keys, values);
+    } else {
+      wait_for_copies();
+      __syncthreads();
+    }
+    share_sums(epilogue);
+    store(epilogue);
+  }
+
+ private:
+  /// Keys and values have one buffer each, which is refilled while the other is in use.
+  CUPOLA_DEVICE void sweep(Index key, KeyTiles<Config>& tiles,
+                           const typename Fetcher<QueryTile>::Started& query_copies,
+                           const Fetcher<KeyTile>& keys, const Fetcher<ValueTile>& values) {
+    const auto fetch = [&](const auto& fetcher, const Heads<const T>& from, int columns) {
+      const auto copies = fetcher.fetch(key * from.token_stride, work_.keys_from(key), columns);
+      commit_copies();
+      return copies;
+    };
+    const auto fetch_keys = [&] { return fetch(keys, work_.arguments.key, Config::kDepth); };
+    const auto fetch_values = [&] { return fetch(values, work_.arguments.value, work_.columns); };
+    const auto meet = [](const auto& copies) {
+      copies.land();
+      wait_for_copies();
+      __syncthreads();
+    };
+
+    const auto first_keys = fetch_keys();
+    auto value_copies = fetch_values();
+    query_copies.land(), first_keys.land();
     wait_for_copies<1>();
     __syncthreads();
-
-    // With no keys at all this still makes one pass, over a tile of which nothing is seen.
-    for (Index key = 0;; key += kKeys) {
-      const bool is_last = key + kKeys >= work_.keys;
+    while (true) {
       const Stencil stencil(work_, first_row(), key, first_key());
       Scores scores = {};
       multiply_keys(scores);
       stencil.apply(scores);
       weigher_.weigh(scores, key == 0);
       weigher_.rescale(sums_);
-      wait_for_copies();
-      __syncthreads();
+      meet(value_copies);
 
-      if (!is_last) fetch_keys(key + kKeys);
+      key = tiles.next();
+      const bool is_last = key >= work_.keys;
+      typename Fetcher<KeyTile>::Started key_copies;
+      if (!is_last) key_copies = fetch_keys();
       multiply_values(scores);
-      wait_for_copies();
-      __syncthreads();
+      meet(key_copies);
 
       if (is_last) break;
-      fetch_values(key + kKeys);
+      value_copies = fetch_values();
     }
-    share_sums();
-    store(epilogue);
   }
 
- private:
   CUPOLA_DEVICE void multiply_keys(Scores& scores) const {
 #pragma unroll
     for (int d = 0; d < kPaddedDepth; d += kStep) {
@@ -130,7 +152,7 @@ class MmaForm {
   }
 
   /// Leaves each warp's sums in shared memory, scaled so that they add up to the result.
-  CUPOLA_DEVICE void share_sums() {
+  CUPOLA_DEVICE void share_sums(const Epilogue& epilogue) {
 #pragma unroll
     for (int r = 0; r < Weigher::kRows; ++r) {
       weigher_.rows[r].sum_lanes();
@@ -142,7 +164,12 @@ class MmaForm {
     if (kKeyWarps > 1) __syncthreads();
 #pragma unroll
     for (int r = 0; r < Weigher::kRows; ++r) {
-      const f32 factor = final_factor(r);
+      const typename Weigher::Row whole = whole_row(r);
+      const f32 own = kKeyWarps == 1 ? 1 : whole.relative(weigher_.rows[r].peak);
+      const f32 factor = own * whole.normaliser(work_.arguments.is_safe());
+      if constexpr (Config::kSplit > 1) {
+        if (key_warp() == 0 && fragment_column() == 0) epilogue.keep(work_, row(r), whole);
+      }
 #pragma unroll
       for (int i = 0; i < 2 * kColumnTiles; i += 2) {
         store_run<2>(
@@ -153,9 +180,10 @@ class MmaForm {
     __syncthreads();
   }
 
-  CUPOLA_DEVICE f32 final_factor(int r) const {
+  /// A row's softmax over the keys of all the block's warps.
+  CUPOLA_DEVICE typename Weigher::Row whole_row(int r) const {
     if constexpr (kKeyWarps == 1) {
-      return weigher_.rows[r].normaliser(work_.arguments.is_safe());
+      return weigher_.rows[r];
     } else {
       typename Weigher::Row whole;
 #pragma unroll
@@ -167,7 +195,7 @@ class MmaForm {
         whole.total +=
             whole.relative(late(shared_).peaks[w][row(r)]) * late(shared_).totals[w][row(r)];
       }
-      return whole.relative(weigher_.rows[r].peak) * whole.normaliser(work_.arguments.is_safe());
+      return whole;
     }
   }
 
@@ -181,7 +209,7 @@ class MmaForm {
 #pragma unroll
     for (int down = 0; down < kQueries; down += kRowStep) {
       const int row = top + down;
-      if (row >= work_.queries) break;
+      if (row >= work_.rows) break;
       const auto place = work_.place(row);
       epilogue.prefetch(place.batch, place.row, run);
       epilogue.load(place.batch, place.row, run);
@@ -214,7 +242,7 @@ class MmaForm {
   static CUPOLA_DEVICE int first_key() { return key_warp() * kWarpKeys; }
   static CUPOLA_DEVICE int first_row() { return threadIdx.x / 32 / kKeyWarps * kWarpQueries; }
 
-  const Work<Config> work_;
+  Work<Config> work_;
   Shared& shared_ = dynamic_shared<Shared>();
   Weigher weigher_;
   Accumulator sums_[kRowTiles][kColumnTiles] = {};

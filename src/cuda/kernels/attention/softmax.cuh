@@ -98,16 +98,11 @@ class Weigher {
 
     /// Scales and masks the scores, and rules out the keys that a row may not see.
     CUPOLA_DEVICE void apply(Strip<kTiles>& scores) const {
-      if (Config::kMasked || Config::kBiased || Config::kHidesFuture ||
-          static_cast<f32>(work_.arguments.scale) != 1) {
-#pragma unroll
-        for (int i = 0; i < 2 * kTiles; ++i) {
-#pragma unroll
-          for (int r = 0; r < kRows; ++r) {
-            const f32 bias = Config::kBiased ? to_bias<f32>(bias_.at(r, i)) : 0;
-            element(scores, r, i) = work_.score(element(scores, r, i), bias, is_hidden(r, i));
-          }
-        }
+      if (Config::kMasked ||
+          (Config::kHidesFuture && key_ + Config::kKeys > work_.query_of(top_))) {
+        score<true>(scores);
+      } else if (Config::kBiased || static_cast<f32>(work_.arguments.scale) != 1) {
+        score<false>(scores);
       }
       if (work_.sees_all(top_, key_)) return;
 #pragma unroll
@@ -121,9 +116,22 @@ class Weigher {
     }
 
    private:
+    template <bool kMayHide>
+    CUPOLA_DEVICE void score(Strip<kTiles>& scores) const {
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const f32 bias = Config::kBiased ? to_bias<f32>(bias_.at(r, i)) : 0;
+          element(scores, r, i) =
+              work_.score(element(scores, r, i), bias, kMayHide && is_hidden(r, i));
+        }
+      }
+    }
+
     CUPOLA_DEVICE bool is_hidden(int r, int i) const {
       if (Config::kMasked) return !mask_.at(r, i);
-      return Config::kHidesFuture && spacing(i) >= work_.keys_so_far(top_ + row(r), key_) - left_;
+      return spacing(i) >= work_.keys_so_far(top_ + row(r), key_) - left_;
     }
 
     const Work<Config>& work_;

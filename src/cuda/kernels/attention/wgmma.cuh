@@ -36,6 +36,7 @@ class WgmmaForm {
 
   static_assert(kQueries == Config::kWarpgroups * kWarpgroupRows && kKeys % kStep == 0 &&
                 kColumns % 16 == 0);
+  static_assert(Config::kPacked == 1 && Config::kSplit == 1);
 
   using Sums = Accumulator[1][kColumns / kMmaColumns];
 
@@ -57,14 +58,18 @@ class WgmmaForm {
   }
 
  private:
-  CUPOLA_DEVICE Work work_of(u32 round) const { return Work(arguments_, scheduler_.tile(round)); }
+  CUPOLA_DEVICE Work work_of(u32 round) const {
+    Work work(arguments_, scheduler_.tile(round));
+    work.keep_to_range();
+    return work;
+  }
 
   CUPOLA_DEVICE void fetch_queries(const TensorMap& map) {
     auto producer = pipeline_.template producer<Source::activations>(shared_.query_ring);
 #pragma unroll 1
     for (u32 round = 0; scheduler_.has(round); ++round) {
       const Work work = work_of(round);
-      fetch(producer, map, shared_.queries, 0, work.head, work.first_query, work.batch);
+      fetch(producer, map, shared_.queries, 0, work.head, work.first_row, work.batch);
     }
   }
 
@@ -75,7 +80,7 @@ class WgmmaForm {
     for (u32 round = 0; scheduler_.has(round); ++round) {
       const Work work = work_of(round);
 #pragma unroll 1
-      for (u32 key = 0; key < static_cast<u32>(work.keys); key += kKeys) {
+      for (u32 key = work.first_key; key < static_cast<u32>(work.keys); key += kKeys) {
         fetch(producer, map, stages, kAreValues ? work.first_column : 0, work.group(), key,
               work.batch);
       }
@@ -105,12 +110,12 @@ class WgmmaForm {
       const Work work = work_of(round);
       shared_.query_ring.wait(round);
       if (round == 0) {
-        step<Previous::kNone>(work, round, 0, sums);
+        step<Previous::kNone>(work, round, work.first_key, sums);
       } else {
-        step<Previous::kOtherWork>(work, round, 0, sums);
+        step<Previous::kOtherWork>(work, round, work.first_key, sums);
       }
 #pragma unroll 1
-      for (u32 key = kKeys; key < static_cast<u32>(work.keys); key += kKeys) {
+      for (u32 key = work.first_key + kKeys; key < static_cast<u32>(work.keys); key += kKeys) {
         step<Previous::kSameWork>(work, round, key, sums);
       }
     } while (scheduler_.has(++round));

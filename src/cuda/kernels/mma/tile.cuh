@@ -18,7 +18,13 @@ struct alignas(kChunkBytes) Tile {
   /// whole, aligned chunks. Making one reads nothing, so it can precede the wait for the matrix.
   template <int kThreads>
   class Fetcher {
+    // A thread keeps to one column, so that its addresses differ by constants.
+    static constexpr int kChunks = kColumns / kChunk, kStep = kThreads / kChunks;
+    static_assert(kStep > 0, "a row has more chunks than the block has threads");
+
    public:
+    using Started = Copies<(kRows + kStep - 1) / kStep>;
+
     CUPOLA_DEVICE Fetcher(Tile& tile, const T* matrix, i64 stride)
         : to_(tile.address(row(), column())),
           from_(matrix + row() * stride + column()),
@@ -28,20 +34,26 @@ struct alignas(kChunkBytes) Tile {
 
     /// Starts copying the `rows` by `columns` elements that begin `offset` into the matrix to the
     /// tile's top left corner, and zeros to the rest of it.
-    CUPOLA_DEVICE void fetch(i64 offset, int rows, int columns) const {
-      if (kThreads % kChunks != 0 && row() >= kStep) return;
+    CUPOLA_DEVICE Started fetch(i64 offset, int rows, int columns) const {
+      return gather([&](int) { return offset; }, rows, columns);
+    }
+
+    /// The same, with an offset(row) for each row.
+    template <class Offset>
+    CUPOLA_DEVICE Started gather(Offset offset, int rows, int columns) const {
+      Started copies;
+      if (kThreads % kChunks != 0 && row() >= kStep) return copies;
       const int rows_left = column() < columns ? rows - row() : 0;
 #pragma unroll
       for (int i = 0; i < kRows; i += kStep) {
         if (i + kStep > kRows && i + row() >= kRows) break;
-        copy_async(to_ + i * kPitch * sizeof(T), from_ + offset + i * stride_, i < rows_left);
+        copies.start(i / kStep, to_ + i * kPitch * sizeof(T),
+                     from_ + offset(row() + i) + i * stride_, i < rows_left);
       }
+      return copies;
     }
 
    private:
-    // A thread keeps to one column, so that its addresses differ by constants.
-    static constexpr int kChunks = kColumns / kChunk, kStep = kThreads / kChunks;
-    static_assert(kStep > 0, "a row has more chunks than the block has threads");
     static CUPOLA_DEVICE int row() { return threadIdx.x / kChunks; }
     static CUPOLA_DEVICE int column() { return threadIdx.x % kChunks * kChunk; }
 

@@ -18,6 +18,9 @@ struct AttentionTiling {
   int depth_step = 0;              ///< For fma only.
   int query_slots = 0, slots = 0;  ///< For wgmma only.
   int resident_blocks = 1;         ///< How many must fit in a multiprocessor's registers together.
+  int packed = 1, split = 1;       ///< These three are not for wgmma.
+  bool skips = false;
+  bool ranged = false;
 
   /// For wgmma only.
   [[nodiscard]] Roles roles() const {
@@ -32,23 +35,28 @@ NLOHMANN_JSON_SERIALIZE_ENUM(AttentionTiling::Form, {{AttentionTiling::Form::fma
                                                      {AttentionTiling::Form::mma, "mma"},
                                                      {AttentionTiling::Form::wgmma, "wgmma"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AttentionTiling, form, queries, keys, columns, query_warps,
-                                   key_warps, depth_step, query_slots, slots, resident_blocks)
+                                   key_warps, depth_step, query_slots, slots, resident_blocks,
+                                   packed, split, skips, ranged)
 
 /// The wgmma form holds its operands in panels this wide.
 constexpr int kPanelColumns = 64;
 
 /// How a kernel reads its boolean mask, or its bias.
 struct MaskLayout {
-  int bytes = 0;        ///< Of an element, or 0 if there is none.
-  bool varies = false;  ///< From query to query.
-  int run = 1;          ///< How many elements a load takes.
+  int bytes = 0;                           ///< Of an element, or 0 if there is none.
+  bool by_head = false, by_query = false;  ///< Whether it differs between those.
+  int run = 1;                             ///< How many elements a load takes.
+
+  /// Whether it differs between the rows of a block, which has `packed` heads.
+  [[nodiscard]] bool varies(int packed) const { return by_query || (by_head && packed > 1); }
 };
 
 struct MaskLayouts {
   MaskLayout mask, bias;
 };
 
-/// Tilings for an attention node of the problem. The first has no need of tensor cores.
+/// Tilings for an attention node of the problem. The first has no need of tensor cores, and splits
+/// no keys.
 std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
                                       const MaskLayouts& masks);
 

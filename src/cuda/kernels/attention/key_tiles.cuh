@@ -1,0 +1,87 @@
+#pragma once
+
+// Which tiles of keys a block reads. To the Config of attention/common.cuh it adds kSkips: whether
+// to pass over those that the mask hides from all the block's rows, as it does the empty part of a
+// cache. Shared then has `shown`, with a word for each warp.
+//
+// The blocks that split the keys take a tile each in turn, so they share any stretch of them
+// evenly.
+
+#include "attention/common.cuh"
+#include "core/copy.cuh"
+
+namespace attention {
+
+template <class Config>
+class KeyTiles {
+  using Index = typename Config::Index;
+  static constexpr int kKeys = Config::kKeys, kStride = kKeys * Config::kSplit;
+  static constexpr int kScanned = 32;  ///< The tiles whose masks are read together.
+
+ public:
+  /// Whether a block may get no tile though there are keys.
+  static constexpr bool kMayBeNone = Config::kSkips || Config::kSplit > 1;
+
+  /// The work must have kept to its range.
+  CUPOLA_DEVICE KeyTiles(const Work<Config>& work, typename Config::Shared& shared)
+      : work_(work), shared_(shared), end_(work.first_key + work.rank * kKeys) {}
+
+  /// The next tile's first key, which is work.keys or more if there is none. The whole block must
+  /// call this, after the wait for the previous kernel.
+  CUPOLA_DEVICE Index next() {
+    if constexpr (Config::kSkips) {
+      for (; shown_ == 0; end_ += kScanned * kStride) {
+        if (end_ >= work_.keys) return end_;
+        shown_ = in_any_thread(scan());
+      }
+      const int tile = __ffs(shown_) - 1;
+      shown_ &= shown_ - 1;
+      return end_ - (kScanned - tile) * kStride;
+    } else {
+      end_ += kStride;
+      return end_ - kStride;
+    }
+  }
+
+ private:
+  /// Bit i says whether any row sees one of this thread's keys in tile i from end_ on.
+  CUPOLA_DEVICE u32 scan() const {
+    const Mask<bool>& mask = work_.arguments.mask;
+    const int alike = mask.head_stride == 0 ? Config::kPacked : 1;
+    const int rows = Config::kMaskVaries ? work_.rows + alike - 1 : 1;
+    u32 shown = 0;
+#pragma unroll 1
+    for (int row = 0; row < rows; row += alike) {
+#pragma unroll 1
+      for (int offset = threadIdx.x; offset < kKeys; offset += Config::kThreads) {
+        u8 flags[kScanned];
+#pragma unroll
+        for (int i = 0; i < kScanned; ++i) {
+          const Index key = end_ + i * kStride;
+          flags[i] = key < work_.keys ? work_.template load_mask<u8>(mask, row, key, offset) : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < kScanned; ++i) shown |= u32{flags[i] != 0} << i;
+      }
+    }
+    return shown;
+  }
+
+  CUPOLA_DEVICE u32 in_any_thread(u32 bits) const {
+#pragma unroll
+    for (int lanes = 1; lanes < 32; lanes *= 2) bits |= __shfl_xor_sync(~0u, bits, lanes);
+    if (threadIdx.x % 32 == 0) shared_.shown[threadIdx.x / 32] = bits;
+    __syncthreads();
+#pragma unroll
+    for (const u32 warps : shared_.shown) bits |= warps;
+    __syncthreads();
+    return bits;
+  }
+
+  const Work<Config>& work_;
+  typename Config::Shared& shared_;
+  Index end_;      ///< The first key of the first tile that has been neither given out nor scanned.
+  u32 shown_ = 0;  ///< Which tiles of the last scan are still to come.
+};
+
+}  // namespace attention

@@ -1,0 +1,117 @@
+#pragma once
+
+// Where kSplit blocks share a row's keys, each leaves the attention over its own, with the peak and
+// the total of its softmax. A second kernel weighs those against each other in a fixed order.
+
+#include "attention/common.cuh"
+#include "core/pdl.cuh"
+#include "core/scalar.cuh"
+
+namespace attention {
+
+/// To the first kernel this is an epilogue. A `line` counts the rows of the result as
+/// [batch, token, head].
+template <class Config>
+struct Partials {
+  using Real = Wide<typename Config::Element>;
+  using Index = typename Config::Index;
+  static constexpr int kWidth = 4;
+  /// A part is a row of the result in whole runs, and then a run for the peak and the total.
+  static constexpr int kSoftmax = (Config::kWidth + kWidth - 1) / kWidth * kWidth;
+
+  Real* data;
+
+  CUPOLA_DEVICE Real* part(Index line, int rank) const {
+    return data + (i64{line} * Config::kSplit + rank) * (kSoftmax + kWidth);
+  }
+
+  CUPOLA_DEVICE void prefetch(Index, int, int) const {}
+  CUPOLA_DEVICE void load(Index, int, int) const {}
+  CUPOLA_DEVICE void finish(Index line, int rank, int run, const Real (&sums)[kWidth]) const {
+    store_run(part(line, rank) + run * kWidth, sums);
+  }
+
+  /// One thread of those that have the row must call this.
+  template <class AnySoftmax>
+  CUPOLA_DEVICE void keep(const Work<Config>& work, int row, const AnySoftmax& softmax) const {
+    if (row >= work.rows || work.first_column > 0) return;
+    const auto [line, rank] = work.place(row);
+    store_run<2>(part(line, rank) + kSoftmax, {softmax.peak, softmax.total});
+  }
+};
+
+/// An epilogue that only stores. Printed ones take no float64 sums.
+template <class Config>
+struct Dense {
+  using T = typename Config::Element;
+  static constexpr int kWidth = 1;
+
+  T* data;
+  i64 heads;
+
+  CUPOLA_DEVICE void prefetch(i64, i64, int) const {}
+  CUPOLA_DEVICE void load(i64, i64, int) const {}
+  CUPOLA_DEVICE void finish(i64 token, i64 head, int column, const Wide<T>* sum) const {
+    data[(token * heads + head) * Config::kWidth + column] = narrow<T>(*sum);
+  }
+};
+
+/// The second kernel, in which kLanes adjacent lanes share the parts of a run of the result. Config
+/// also has Element, Index, kWidth, kSplit, kLateScale, kHeadsOutside and kThreads.
+template <class Config, class Epilogue, class Index = typename Config::Index>
+CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, Index batches, Index queries,
+                         Index heads, bool is_safe, Epilogue epilogue) {
+  using Real = typename Partials<Config>::Real;
+  constexpr int kLanes = Config::kLanes, kEach = (Config::kSplit + kLanes - 1) / kLanes;
+  constexpr int kRun = Epilogue::kWidth, kRuns = Config::kWidth / kRun;
+  struct Math {
+    static CUPOLA_DEVICE Real exponential(Real x) { return exp(x * Real(Config::kLateScale)); }
+    static CUPOLA_DEVICE Real reciprocal(Real x) { return 1 / x; }
+  };
+
+  // A thread past the end takes the last line, as all must shuffle.
+  const Index number = Index(block) * (Config::kThreads / kLanes) + threadIdx.x / kLanes;
+  const Index lines = batches * queries * heads, line = min(number / kRuns, lines - 1);
+  const int run = number % kRuns, lane = threadIdx.x % kLanes;
+  const Index token = line / heads, head = line % heads;
+  const Index outer = Config::kHeadsOutside ? token / queries * heads + head : token;
+  const Index inner = Config::kHeadsOutside ? token % queries : head;
+  epilogue.prefetch(outer, inner, run);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  epilogue.load(outer, inner, run);
+
+  Run<Real, kRun> results[kEach] = {};
+  Run<Real, 2> softmaxes[kEach];
+  Real largest = minus_infinity();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    softmaxes[i] = {minus_infinity(), 0};
+    if (const int rank = i * kLanes + lane; rank < Config::kSplit) {
+      results[i] = load_run<kRun>(partials.part(line, rank) + run * kRun);
+      softmaxes[i] = load_run<2>(partials.part(line, rank) + partials.kSoftmax);
+    }
+    largest = fmax(largest, softmaxes[i].at[0]);
+  }
+
+  Softmax<Real, kLanes, Math> whole;
+  whole.raise_peak(largest);
+  Real sums[kRun] = {};
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const Real weight = whole.relative(softmaxes[i].at[0]) * softmaxes[i].at[1];
+    whole.total += weight;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) sums[j] += weight * results[i].at[j];
+  }
+  whole.sum_lanes();
+#pragma unroll
+  for (Real& sum : sums) {
+#pragma unroll
+    for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+    sum *= whole.normaliser(is_safe);
+  }
+  if (lane == 0 && number / kRuns < lines) epilogue.finish(outer, inner, run, sums);
+}
+
+}  // namespace attention
