@@ -65,6 +65,7 @@ void bind_toolkit(nb::module_& module) {
   module.def("nvrtc_path", [] { return std::filesystem::path(nvrtc_installation().path); });
   module.def("cublaslt_path", [=] { return path_of(Component::cublaslt); });
   module.def("cudnn_path", [=] { return path_of(Component::cudnn); });
+  module.def("cufft_path", [=] { return path_of(Component::cufft); });
 }
 
 }  // namespace

@@ -135,6 +135,7 @@ class TF32:
 
     matmul: bool = False
     convolution: bool = False
+    recurrent: bool = False
 
     @staticmethod
     def of_pytorch() -> "TF32":
@@ -143,6 +144,7 @@ class TF32:
         return TF32(
             backends.cuda.matmul.fp32_precision == "tf32",
             backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+            backends.cudnn.rnn.fp32_precision == "tf32",  # type: ignore[attr-defined]
         )
 
 
@@ -151,7 +153,7 @@ def choose_tf32(precision: str | None, architecture: str) -> TF32:
         return TF32()
     if precision is None:
         return TF32.of_pytorch()
-    return TF32(precision == "tf32", precision == "tf32")
+    return TF32(*[precision == "tf32"] * 3)
 
 
 def reject_unknown(names: Iterable[str], known: Sequence[str], taker: str) -> None:

@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "cpu/tasks/tasks.h"
+#include "ir/cells.h"
+#include "ir/fourier.h"
 
 namespace cupola::cpu {
 namespace {
@@ -139,6 +141,33 @@ Reaches roi_align(const Parameters& p) {
           Reach::dense({result[0], 4}, dtype), Reach::dense(result, dtype)};
 }
 
+Reaches recurrence(const Parameters& p) {
+  const Ints shape = p.shape("shape");
+  p.expect(shape.size() == 4 && (shape[2] == 1 || shape[2] == 2) && shape[3] > 0);
+  const Cell& cell = parse_cell(p["cell"].get<std::string>());
+  const int64_t steps = shape[0], batch = shape[1], directions = shape[2], width = shape[3];
+  const DType dtype = wide_float(p);
+  return {Reach::dense({steps, batch, directions, cell.gates, width}, dtype),
+          Reach::dense({directions, cell.gates, width, width}, dtype),
+          Reach::dense({directions, cell.gates, width}, dtype),
+          Reach::dense({cell.states, batch, directions, width}, dtype),
+          Reach::dense({steps + cell.states - 1, batch, directions, width}, dtype)};
+}
+
+Reaches fourier(const Parameters& p) {
+  const Ints shape = p.shape("shape");
+  p.expect(shape.size() == 3);
+  const Reach real = Reach::dense(shape, wide_float(p));
+  const auto complex = [&](int64_t length) {
+    return Reach::dense({shape[0], length, shape[2], 2}, wide_float(p));
+  };
+  switch (parse_transform(p["transform"].get<std::string>())) {
+    case Transform::from_real: return {real, complex(shape[1] / 2 + 1)};
+    case Transform::to_real: return {complex(shape[1] / 2 + 1), real};
+    default: return Reaches(2, complex(shape[1]));
+  }
+}
+
 template <auto kPrepare>
 std::shared_ptr<const Task> task(Device&, const Step& step, std::string_view,
                                  const Bindings& sizes) {
@@ -156,6 +185,8 @@ const StepKinds& step_kinds() {
       {"cpu.depthwise", depthwise, task<prepare_depthwise>},
       {"cpu.attention", attention, task<prepare_attention>},
       {"cpu.masked_attention", attention, task<prepare_attention>},
+      {"cpu.recurrence", recurrence, task<prepare_recurrence>},
+      {"cpu.fourier", fourier, task<prepare_fourier>},
       {"cpu.scan", scan, task<prepare_scan>},
       {"cpu.sort", sort, task<prepare_sort>},
       {"cpu.search", search, task<prepare_search>},

@@ -4,6 +4,8 @@
 
 #include "cuda/driver/cublaslt.h"
 #include "cuda/driver/cudnn.h"
+#include "cuda/driver/cufft.h"
+#include "cuda/driver/library_loop.h"
 #include "cuda/driver/memsets.h"
 
 namespace cupola::cuda {
@@ -39,6 +41,21 @@ Reaches cudnn(const Parameters& p) {
       p.shape("result"), p["dtype"], p);
 }
 
+Reaches cufft(const Parameters& p) {
+  const Ints lengths = p.shape("lengths");
+  const DType dtype = p["dtype"];
+  p.expect(!lengths.empty() && lengths.size() <= 3 && (dtype == DType::f32 || dtype == DType::f64));
+  (void)Reach::dense(lengths, dtype);  // Their product does not overflow.
+  const CufftCall call{.transform = p["transform"], .lengths = to_shape(lengths)};
+  Reaches reaches;
+  for (Expr floats : call.floats()) {
+    reaches.push_back(Reach::dense({p.size("batch"), floats.value()}, dtype));
+    reaches.back().alignment = 2 * size_of(dtype);
+  }
+  reaches.push_back({0, p.size("workspace"), kOwnAlignment});
+  return reaches;
+}
+
 std::shared_ptr<const Task> kernel_task(Device& device, const Step& step, std::string_view cubin,
                                         const Bindings& sizes) {
   return std::make_shared<KernelTask>(static_cast<Gpu&>(device), step, cubin, sizes);
@@ -60,6 +77,8 @@ const StepKinds& step_kinds() {
       {"cuda.kernel", nullptr, kernel_task},
       {"cuda.cublaslt", cublaslt, library_task<prepare_cublaslt>},
       {"cuda.cudnn", cudnn, library_task<prepare_cudnn>},
+      {CufftCall::kKind, cufft, library_task<prepare_cufft>},
+      {LibraryLoop::kKind, nullptr, prepare_loop},
   }};
   return kinds;
 }

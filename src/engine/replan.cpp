@@ -34,15 +34,29 @@ int64_t cuda_of(const Target& target) {
   return found == target.libraries.end() ? 13 : found->second;
 }
 
+/// The most blocks of a cooperative kernel that cannot do without each other.
+int64_t largest_team(const Plan& plan) {
+  int64_t most = 0;
+  for (const Variant& variant : plan.variants) {
+    for (const Step& step : variant.steps) {
+      if (!step.parameters.contains("cooperative")) continue;
+      most = std::max<int64_t>(most, step.parameters.at("persistent").at("unit"));
+    }
+  }
+  return most;
+}
+
 }  // namespace
 
-std::optional<std::string> mismatch(const Target& built, const Target& here) {
+std::optional<std::string> mismatch(const Plan& plan, const Target& here) {
+  const Target& built = plan.target;
   if (built.architecture != here.architecture) {
     return fmt::format("it was built for {}, and this is {}", built.architecture,
                        here.architecture);
   }
   if (built.limits != here.limits) return "it was built under other CUPOLA_LIMITS";
   if (built.shared_bytes > here.shared_bytes) return "this GPU has less shared memory";
+  if (largest_team(plan) > here.multiprocessors) return "this GPU has fewer multiprocessors";
   if (cuda_of(built) > cuda_of(here)) {
     return fmt::format("its kernels are for CUDA {}, and this is CUDA {}", cuda_of(built),
                        cuda_of(here));

@@ -5,8 +5,8 @@
 
 namespace cupola {
 
-/// Why a plan for `built` cannot be trusted on `here`, if it cannot.
-std::optional<std::string> mismatch(const Target& built, const Target& here);
+/// Why a plan cannot be trusted on `here`, if it cannot.
+std::optional<std::string> mismatch(const Plan& plan, const Target& here);
 
 /// Replaces the plan with one for `device`, made from the graph or found in the cache.
 void plan_again(Contents& contents, Device& device, const Progress& progress);

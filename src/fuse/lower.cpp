@@ -313,9 +313,10 @@ class Lowering {
 
 bool has_program(const Graph& graph) {
   return std::ranges::none_of(graph.nodes, [](const Node& node) {
-    return node.op == Op::attention || node.op == Op::scan || node.op == Op::sort ||
-           node.op == Op::search || node.op == Op::bag || node.op == Op::nms ||
-           node.op == Op::roi_align || node.op == Op::launch;
+    return node.op == Op::attention || node.op == Op::recurrence || node.op == Op::fourier ||
+           node.op == Op::scan || node.op == Op::sort || node.op == Op::search ||
+           node.op == Op::bag || node.op == Op::nms || node.op == Op::roi_align ||
+           node.op == Op::launch;
   });
 }
 

@@ -125,6 +125,7 @@ Expr flop_count(const Graph& graph, const Node& node) {
   switch (node.op) {
     case Op::matmul: return node.type.elements() * shape(0).back() * 2;
     case Op::convolution: return node.type.elements() * element_count(shape(1).subspan(1)) * 2;
+    case Op::recurrence: return element_count(shape(0)) * shape(1).back() * 2;
     case Op::attention:
       return element_count(shape(0).first(3)) * shape(1)[1] * (shape(1)[3] + shape(2)[3]) * 2;
     default: return 0;

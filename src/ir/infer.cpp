@@ -4,6 +4,8 @@
 
 #include "base/check.h"
 #include "ir/bags.h"
+#include "ir/cells.h"
+#include "ir/fourier.h"
 #include "ir/launch.h"
 #include "ir/masking.h"
 #include "ir/sorting.h"
@@ -35,6 +37,8 @@ class Inference {
     if (node_.op == Op::launch) return launch();
     if (node_.op == Op::written) return written();
     if (node_.op == Op::pool) return {in(0).dtype, pool()};
+    if (node_.op == Op::recurrence) return recurrence();
+    if (node_.op == Op::fourier) return fourier();
     if (node_.op == Op::scan) return scan();
     if (node_.op == Op::sort) return sort();
     if (node_.op == Op::search) return search();
@@ -164,6 +168,38 @@ class Inference {
     expect(in(count() - 1) == Type{in(0).dtype, indexed(count() - 1)}, "an update an index");
     expect_combine({Op::copy, Op::add, Op::mul, Op::min, Op::max});
     return in(0);
+  }
+
+  [[nodiscard]] Type recurrence() const {
+    const Cell& cell = parse_cell(node_.text("cell"));
+    const DType dtype = in(0).dtype;
+    expect(is_float(dtype) && in(0).rank() == 4 && in(1).rank() == 3,
+           "gates and weights of floats");
+    const Shape& given = in(0).shape;
+    const Expr directions = given[2], width = in(1).shape[2], columns = width * cell.gates;
+    expect((directions == 1 || directions == 2) && width.is_constant() && width != 0,
+           "one or two directions, and a fixed width");
+    expect(given[3] == columns && in(1) == Type{dtype, {directions, columns, width}} &&
+               in(2) == Type{dtype, {directions, columns}} &&
+               in(3) == Type{dtype, {cell.states, given[1], directions, width}},
+           "operands that fit its cell");
+    return {dtype, {given[0] + (cell.states - 1), given[1], directions, width}};
+  }
+
+  [[nodiscard]] Type fourier() const {
+    const Fourier f(graph_, node_);
+    expect(in(0).dtype == DType::f32 || in(0).dtype == DType::f64, "wide floats");
+    expect(!f.axes.empty() && f.axes.size() <= 3, "one to three axes");
+    for (int64_t axis : f.axes) {
+      expect(0 <= axis && axis < std::ssize(f.shape) && std::ranges::count(f.axes, axis) == 1,
+             "distinct axes within its rank");
+    }
+    Shape spectrum = f.shape;
+    Expr& last = spectrum[f.axes.back()];
+    if (f.takes_complex() != f.gives_complex()) last = last / 2 + 1;
+    spectrum.emplace_back(2);
+    expect(!f.takes_complex() || in(0).shape == spectrum, "the parts of a spectrum");
+    return {in(0).dtype, f.gives_complex() ? spectrum : f.shape};
   }
 
   [[nodiscard]] Type scan() const {

@@ -187,7 +187,9 @@ class RowAnalysis {
       case Op::reduce:
       case Op::softmax:
       case Op::layer_norm:
+      case Op::fourier:
       case Op::rms_norm: return std::ranges::count(node.ints("axes"), axis) == 0;
+      case Op::recurrence: return axis == 1 && (i == 0 || i == 3);
       case Op::scan: return node.integer("axis") != axis;
       case Op::sort: return axis < rank - 1;
       case Op::search: return i == 1 || axis < rank - 1;

@@ -10,7 +10,9 @@
 namespace cupola {
 namespace {
 
-bool is_product(Op op) { return op == Op::matmul || op == Op::convolution || op == Op::attention; }
+bool is_product(Op op) {
+  return op == Op::matmul || op == Op::convolution || op == Op::attention || op == Op::recurrence;
+}
 
 /// Whether an op's result is about as large, and as precise, as its operands.
 bool can_stay_narrow(const Node& node) {

@@ -88,6 +88,8 @@ class Padder {
             node.integer("groups") == 1 || !counts_.varies(shape_of(node.operands[1])),
             "groups whose size depends on data");
         break;
+      case Op::recurrence: expect_fixed(node, {0}); break;
+      case Op::fourier:
       case Op::layer_norm:
       case Op::rms_norm: expect_fixed(node, node.ints("axes")); break;
       case Op::roi_align: expect_fixed(node, {1, 2}); break;

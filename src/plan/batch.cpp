@@ -38,6 +38,7 @@ Fragment reference_for(const Region& region, const PlanOptions& options) {
 }
 
 std::optional<size_t> first_float_activation(const Region& region) {
+  if (region.anchor(Op::fourier)) return std::nullopt;  // Which parts a NaN reaches is left open.
   for (size_t i = 0; i < region.inputs.size(); ++i) {
     const DType dtype = region.graph[region.graph.inputs[i]].type.dtype;
     if (region.inputs[i] != Storage::weight && is_float(dtype)) return i;

@@ -69,6 +69,18 @@ Draw draw_of(DType dtype) {
   return is_integer(dtype) ? Draw{-128, 127} : Draw();
 }
 
+/// If `input` goes into the weights of a recurrence, their bound when PyTorch makes them. Larger
+/// ones would make the layer chaotic, so that no two candidates agreed.
+std::optional<double> recurrent_scale(const Region& region, Value input) {
+  const Graph& graph = region.graph;
+  const std::optional<Value> anchor = region.anchor(Op::recurrence);
+  if (!anchor || !is_float(graph[input].type.dtype)) return std::nullopt;
+  const auto is_input = [&](Value value) { return graph[value].op == Op::input; };
+  const Values leaves = extract(graph, {graph[*anchor].operands[1]}, is_input).leaves;
+  if (std::ranges::count(leaves, input) == 0) return std::nullopt;
+  return 1 / std::sqrt(static_cast<double>(graph[*anchor].type.shape.back().value()));
+}
+
 }  // namespace
 
 std::vector<Draw> draws_for(const Graph& graph, const Bindings& sizes) {
@@ -99,6 +111,10 @@ std::vector<Draw> draws_for(const Region& region, const Bindings& sizes) {
   std::vector<Draw> draws = draws_for(region.graph, sizes);
   for (size_t i = 0; i < draws.size(); ++i) {
     const auto& [dtype, shape] = region.graph[region.graph.inputs[i]].type;
+    if (const std::optional<double> scale = recurrent_scale(region, region.graph.inputs[i])) {
+      draws[i] = {-*scale, *scale};
+      continue;
+    }
     if (region.inputs[i] != Storage::weight || shape.size() < 2 || !is_float(dtype)) continue;
     const int64_t fan_in = element_count(std::span(shape).subspan(1)).value();
     const double scale = std::min(1., 3 / std::sqrt(static_cast<double>(fan_in)));

@@ -1,6 +1,6 @@
-// Stands in for the driver, cuBLASLt and cuDNN, for tests/runtime/test_other_gpus.py. It runs
-// nothing, but prints what it is asked to. Its GPU is described by variables of the environment.
-// It has only functions that a driver for CUDA 12.4 has.
+// Stands in for the driver, cuBLASLt, cuDNN and cuFFT, for tests/runtime/test_other_gpus.py. It
+// runs nothing, but prints what it is asked to. Its GPU is described by variables of the
+// environment. It has only functions that a driver for CUDA 12.4 has.
 
 #include <cstdint>
 #include <cstdio>
@@ -107,6 +107,7 @@ int cuLaunchKernelEx(const LaunchConfig* config) {
   return 0;
 }
 
+int cufftGetProperty(int /*kind*/, int* value) { return give(value, 1); }
 size_t cudnnGetVersion() { return 91002; }
 size_t cublasLtGetVersion() { return setting("CUBLAS"); }
 

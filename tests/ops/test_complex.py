@@ -6,8 +6,6 @@ from support.harness import Function, assert_matches, build, check
 from torch import fft, nn
 from torch.export import Dim
 
-import cupola
-
 pytestmark = pytest.mark.filterwarnings("ignore:These operations run in PyTorch")
 
 
@@ -59,14 +57,6 @@ def test_rotary_embedding_with_a_complex_buffer(device):
     torch.testing.assert_close(compiled(x), model(x))
     compiled.refit(other.state_dict())
     torch.testing.assert_close(compiled(x), other(x))
-
-
-def test_long_and_dynamic_transforms_are_refused():
-    model = Function(lambda x: fft.fft(x).real)
-    with pytest.raises(cupola.UnsupportedError, match="more than 1024 points"):
-        build(model, [torch.randn(1025)])
-    with pytest.raises(cupola.UnsupportedError, match="dynamic length"):
-        build(model, [torch.randn(8)], dynamic_shapes=(({0: Dim("length", max=16)},),))
 
 
 def test_no_complex_value_crosses_an_engines_edge(device):

@@ -169,7 +169,8 @@ def python(stand_in, tmp_path):
     """Runs Python with NVIDIA's wheels for CUDA 12, and a PyTorch that is only a version."""
     if not (nvrtc := nvrtc_in("oldest")):
         pytest.skip("needs the library that `make test` unpacks")
-    for wheel, name in (("cublas", "libcublasLt.so.12"), ("cudnn", "libcudnn.so.9")):
+    wheels = {"cublas": "libcublasLt.so.12", "cudnn": "libcudnn.so.9", "cufft": "libcufft.so.11"}
+    for wheel, name in wheels.items():
         (tmp_path / "nvidia" / wheel / "lib").mkdir(parents=True)
         shutil.copy(stand_in / "libcuda.so.1", tmp_path / "nvidia" / wheel / "lib" / name)
     (tmp_path / "nvidia/cuda_nvrtc").symlink_to(nvrtc.parents[1])
@@ -219,6 +220,7 @@ def test_doctor_looks_for_what_pytorch_s_cuda_needs(python):
     is_ok, found = findings(cuda="12.6", driver=12040)
     assert is_ok and found["NVRTC"].startswith("12.6, ")
     assert found["cuBLASLt"].endswith("nvidia/cublas/lib/libcublasLt.so.12")
+    assert found["cuFFT"].endswith("nvidia/cufft/lib/libcufft.so.11")
     is_ok, found = findings(cuda="12.6", driver=12020)
     assert not is_ok and "release 550 or later" in found["Driver"]
     is_ok, found = findings(cuda="13.0", driver=12080)

@@ -64,6 +64,9 @@ def others():
             [randn(9, 20_000)],
         ),
         (nn.EmbeddingBag(9, 8), [torch.randint(9, (4, 40))]),
+        (nn.LSTM(8, 256), [randn(50, 4, 8)]),
+        (nn.GRU(8, 1024), [torch.empty(4, 256, 8)]),
+        (lambda x: torch.fft.rfft(x.float()).abs(), [randn(9, 120)]),
         (lambda x, b: roi_align(x, [b[nms(b, b[:, 0], 0.5)]], 2), [randn(1, 8, 9, 9), randn(9, 4)]),
     ]
 

@@ -10,6 +10,7 @@ import torch
 from cupola.base import formula
 from cupola.base.torch_private import depends_on_data, pytree
 from cupola.capture.questions import OpCall, TensorType
+from cupola.capture.recurrent import RECURRENT_LAYERS
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COUNT = 2  # Stands in for a size that depends on data.
@@ -29,6 +30,8 @@ def replay(
     try:
         if any(_number(size, sizes) < 0 for each in tensors for size in each.shape):
             return True  # No call gets this far.
+        if call.op in RECURRENT_LAYERS and all(_number(n, sizes) for n in tensors[0].shape):
+            return True  # Its formulas always hold, and running it would take every step.
         if tensors and not names_device and call.op.namespace in ("aten", "prims"):
             with suppress(Exception):
                 if _gives_traced_shapes(call, sizes, "meta"):

@@ -41,6 +41,7 @@ def run(arguments: Namespace) -> Outcome:
         _library("NVRTC", _core.nvrtc_path, _nvrtc_version),
         _library("cuBLASLt", _core.cublaslt_path, _of("cublasLtGetVersion")),
         _library("cuDNN", _core.cudnn_path, _of("cudnnGetVersion")),
+        _library("cuFFT", _core.cufft_path, _cufft_version),
         _cache(),
     ]
     remedies = [f"{each.name}: {each.remedy}" for each in findings if each.remedy]
@@ -121,6 +122,13 @@ def _nvrtc_version(library: ctypes.CDLL) -> str:
     major, minor = c_int(), c_int()
     library.nvrtcVersion(byref(major), byref(minor))
     return f"{major.value}.{minor.value}"
+
+
+def _cufft_version(library: ctypes.CDLL) -> str:
+    parts = c_int(), c_int(), c_int()
+    for kind, part in enumerate(parts):
+        library.cufftGetProperty(kind, byref(part))
+    return ".".join(str(part.value) for part in parts)
 
 
 def _of(function: str) -> Callable[[ctypes.CDLL], str]:

@@ -21,10 +21,15 @@ class Complex:
 
     real: Tensor
     imag: Tensor
+    _pairs: Tensor | None = None
 
     @staticmethod
     def of_pairs(x: Tensor) -> "Complex":
-        return Complex(*(x.slice(-1, index, 1).squeeze(-1) for index in (0, 1)))
+        return Complex(*(x.slice(-1, index, 1).squeeze(-1) for index in (0, 1)), x)
+
+    def pairs(self) -> Tensor:
+        """With the parts along a last axis. If they came from such a tensor, it is that one."""
+        return self._pairs or stack([self.real, self.imag], -1)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,8 +43,12 @@ class Complex:
     def rank(self) -> int:
         return self.real.rank
 
+    def scaled(self, factor: Operand) -> "Complex":
+        return Complex(self.real * factor, self.imag * factor, self.pairs() * factor)
+
     def reshape(self, shape: Shape) -> "Complex":
-        return Complex(self.real.reshape(shape), self.imag.reshape(shape))
+        pairs = self._pairs and self._pairs.reshape([*shape, 2])
+        return Complex(self.real.reshape(shape), self.imag.reshape(shape), pairs)
 
 
 Number: TypeAlias = "Complex | Operand | complex"
@@ -63,12 +72,12 @@ def _promoted(out: Result, x: Number) -> Complex:
 
 @lowers_complex(aten.view_as_complex.default)
 def view_as_complex(out: Result, x: Tensor) -> Complex:
-    return _promoted(out, Complex.of_pairs(x))
+    return Complex.of_pairs(part_of(out).cast(x))
 
 
 @lowers_complex(aten.view_as_real.default)
 def view_as_real(out: Result, x: Complex) -> Tensor:
-    return stack([x.real, x.imag], -1)
+    return x.pairs()
 
 
 @lowers_complex(aten.complex.default)

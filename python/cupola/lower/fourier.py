@@ -1,54 +1,60 @@
-"""Fourier transforms, as products with constant matrices."""
+"""Fourier transforms."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from cupola.base.formula import Extent
-from cupola.errors import UnsupportedError
+from cupola.base.formula import Extent, same
 from cupola.lower.builder import Result
 from cupola.lower.complex_numbers import Complex, part_of
 from cupola.lower.registry import aten, lowers, lowers_complex
-from cupola.lower.tensor import Tensor, concat
+from cupola.lower.tensor import Operand, Shape, Tensor, concat, product, replaced
 
-# The work grows with the square of the length.
-_LONGEST = 1024
+# That one `fourier` takes.
+_MOST_AXES = 3
 
 
 @lowers_complex(aten._fft_r2c.default)
 def real_to_complex(
     out: Result, x: Tensor, axes: Sequence[int], normalization: int, onesided: bool
 ) -> Complex:
+    y = _transform(part_of(out).cast(x), axes[-_MOST_AXES:], "from_real")
+    y = _transform(y, axes[:-_MOST_AXES], "forward")
+    half = _normalized(y, axes, normalization, x.shape)
     *others, last = axes
-    n = _length(x.shape[last])
-    real, imag = _transform([x], last, n, normalization, -1, 2, n // 2 + 1 if onesided else n)
-    imag = _is_real(imag, last, n).where(0, imag)  # Zero factors would make NaN of an infinity.
-    return complex_to_complex(out, Complex(real, imag), others, normalization, forward=True)
+    missing = x.shape[last] - half.shape[last]
+    if onesided or same(missing, 0):
+        return half
+
+    def mirrored(part: Tensor) -> Tensor:
+        """The terms at the negatives of the missing frequencies."""
+        for axis in others:
+            if not same(rest := part.shape[axis] - 1, 0):
+                part = concat([part.slice(axis, 0, 1), part.slice(axis, rest, rest, -1)], axis)
+        return part.slice(last, missing, missing, -1)
+
+    real = concat([half.real, mirrored(half.real)], last)
+    return Complex(real, concat([half.imag, -mirrored(half.imag)], last))
 
 
 @lowers_complex(aten._fft_c2c.default)
 def complex_to_complex(
     out: Result, x: Complex, axes: Sequence[int], normalization: int, forward: bool
 ) -> Complex:
-    for axis in axes:
-        n = _length(x.shape[axis])
-        x = Complex(*_transform([x.real, x.imag], axis, n, normalization, 1 - 2 * forward, 2, n))
-    return Complex(part_of(out).cast(x.real), part_of(out).cast(x.imag))
+    y = _transform(x.pairs(), axes, "forward" if forward else "inverse")
+    return _normalized(y, axes, normalization, x.shape)
 
 
 @lowers_complex(aten._fft_c2r.default)
 def complex_to_real(
     out: Result, x: Complex, axes: Sequence[int], normalization: int, length: Extent
 ) -> Tensor:
-    *others, last = axes
-    n = _length(length)
-    x = complex_to_complex(out, x, others, normalization, forward=False)
-    real, imag = (part.pad(last, 0, n // 2 + 1) for part in (x.real, x.imag))
-    # Each term stands for its conjugate too, but for the two that are real.
-    is_real = _is_real(real, last, n)
-    parts = [is_real.where(real, real * 2), is_real.where(0, imag * 2)]
-    return out.cast(_transform(parts, last, n, normalization, 1, 1, n)[0])
+    shape = replaced(x.shape, axes[-1], length)
+    y = x.pairs().pad(axes[-1], 0, length // 2 + 1)
+    y = _transform(y, axes[:-_MOST_AXES], "inverse")
+    y = _transform(y, axes[-_MOST_AXES:], "to_real", shape)
+    return y * _scale(y, axes, normalization, shape) if normalization else y
 
 
 @lowers(aten.hann_window.default, aten.hann_window.periodic)
@@ -58,39 +64,25 @@ def hann_window(out: Result, length: Extent, periodic: bool = True, **_: object)
     return out.cast(out.builder.literal(length, torch.int64).eq(1).where(1, sine * sine))
 
 
-def _is_real(spectrum: Tensor, axis: int, n: int) -> Tensor:
-    """Which terms of a real signal's spectrum are their own conjugates."""
-    return (spectrum.builder.iota(spectrum.shape, axis) * 2).rem(n).eq(0)
+def _transform(x: Tensor, axes: Sequence[int], transform: str, shape: Shape = ()) -> Tensor:
+    """A complex tensor has its two parts along a last axis. A real result has `shape`."""
+    for first in range(0, len(axes), _MOST_AXES):
+        own = list(axes[first : first + _MOST_AXES])
+        # In the order that they lie in, but for a real axis, which must come last.
+        own = sorted(own) if "real" not in transform else [*sorted(own[:-1]), own[-1]]
+        x = x.unary("fourier", shape=shape, axes=own, transform=transform)
+    return x
 
 
-def _length(size: Extent) -> int:
-    if not isinstance(size, int):
-        raise UnsupportedError("a transform of dynamic length")
-    if size > _LONGEST:
-        raise UnsupportedError(f"a transform of more than {_LONGEST} points")
-    return size
+def _normalized(y: Tensor, axes: Sequence[int], normalization: int, shape: Shape) -> Complex:
+    spectrum = Complex.of_pairs(y)
+    return spectrum.scaled(_scale(y, axes, normalization, shape)) if normalization else spectrum
 
 
-def _transform(
-    parts: Sequence[Tensor], axis: int, n: int, normalization: int, sign: int, count: int, rows: int
-) -> list[Tensor]:
-    """The first `rows` sums of `x[j] * exp(sign * 2 pi i j k / n)` along an axis.
-
-    `parts` is the real part of `x`, and its imaginary part if it has one. The result has `count`.
-    """
-    builder = parts[0].builder
-    x = concat([part.move_axis(axis, -1) for part in parts], -1).widen()
-    x = x.to(torch.float64) if builder.narrows_products else x
-
-    # A factor from one part to the other is the same cosine, a quarter turn on or back. So angles
-    # are counted in quarters of a step, and reduced exactly.
-    shape = [count, rows, len(parts), parts[0].shape[axis]]
-    to_part, k, from_part, j = (builder.iota(shape, each) for each in range(4))
-    angle = (j * k * (4 * sign) + (from_part - to_part) * n).unary("abs").rem(4 * n)
-    cosine = (angle.to(torch.float64) * (math.pi / (2 * n))).unary("cos")
-    factors = angle.rem(2 * n).eq(n).where(0, cosine * n ** (-normalization / 2))
-    matrix = factors.to(x.dtype).reshape([count * rows, x.shape[-1]])
-
-    y = builder.add("matmul", [x.unsqueeze(0) if x.rank == 1 else x, matrix], tf32=0)
-    y = y.reshape([*x.shape[:-1], count * rows]).to(parts[0].widen().dtype)
-    return [y.slice(-1, index * rows, rows).move_axis(-1, axis) for index in range(count)]
+def _scale(y: Tensor, axes: Sequence[int], normalization: int, shape: Shape) -> Operand:
+    """The number of points to the power of -1/2 or -1."""
+    points = product(shape[axis] for axis in axes)
+    if isinstance(points, int):
+        return math.pow(points, -normalization / 2)
+    count = y.builder.literal(points, y.dtype)
+    return count.unary("rsqrt") if normalization == 1 else 1 / count

@@ -43,8 +43,11 @@ def bilinear(out: Result, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | N
     return result if bias is None else result + bias
 
 
-def contract(a: Tensor, b: Tensor) -> Tensor:
-    """Sums over the last axis of both. A vector counts as a matrix of one row."""
+def contract(a: Tensor, b: Tensor, tf32: bool | None = None) -> Tensor:
+    """Sums over the last axis of both. A vector counts as a matrix of one row.
+
+    Whether float32 may be rounded to `tf32` is by default as for any matmul.
+    """
     require_one_dtype(a, b)
     a, b = (x if x.rank > 1 else x.unsqueeze(0) for x in (a, b))
     if not a.dtype.is_floating_point:
@@ -55,5 +58,6 @@ def contract(a: Tensor, b: Tensor) -> Tensor:
         a = a.broadcast([*batch, *a.shape[-2:]])
         b = b.broadcast([*batch, *b.shape[-2:]])
     b = b.reshape([*b.shape[:-1], a.shape[-1]])
-    tf32 = a.dtype == torch.float32 and a.builder.tf32.matmul
+    if tf32 is None:
+        tf32 = a.dtype == torch.float32 and a.builder.tf32.matmul
     return a.builder.add("matmul", [a, b], tf32=int(tf32))

@@ -1,25 +1,32 @@
-"""LSTM, GRU and plain recurrent layers, unrolled over time.
+"""LSTM, GRU and plain recurrent layers, and their cells.
 
-The input's share of the gates is one product for all steps. A step is then one product and one
-pointwise kernel, for both directions at once: tensors are [direction, batch, features].
+The input's share of the gates is one product for all steps. The steps are then one `recurrence`,
+for both directions at once. States are [direction, batch, features].
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from cupola._core import Size
+import torch
+
+from cupola.base.formula import Extent
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.matmul import contract
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Tensor, concat, stack
+from cupola.lower.tensor import Tensor, concat, require_one_dtype, stack
 
 # From the input's share of the gates, the hidden state's share and the states, the next states.
 Cell: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 
-# A dynamic length always takes the steps of the longest. Past this, PyTorch's loop is preferred.
-_MOST_DYNAMIC_STEPS = 128
+# So few steps gain nothing by a loop, and are unrolled.
+_FEW_STEPS = 2
+# A length that depends on data is unrolled too, up to its bound. Past this, it is refused.
+_MOST_COUNTED_STEPS = 128
+# A shallower product gains nothing by TF32, and eager's may keep its digits.
+_LEAST_TF32_DEPTH = 32
 
 
 def _lstm(given: Tensor, recalled: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
@@ -45,8 +52,101 @@ def _rnn_relu(given: Tensor, recalled: Tensor, states: Sequence[Tensor]) -> list
     return [(given + recalled).max(0)]
 
 
+_CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rnn_relu": _rnn_relu}
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """Its tensors have an axis of directions first."""
+
+    cell: str
+    input_weight: Tensor
+    hidden_weight: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+    def __call__(
+        self, x: Tensor, states: list[Tensor], batch_first: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The outputs as [time, batch, features], and the last states."""
+        directions, columns, features = self.input_weight.shape
+        given = self._product(x, self.input_weight.reshape([directions * columns, features]))
+        if self.input_bias is not None:
+            given = given + self.input_bias.flatten()
+        given = given.split_axis(-1, directions, columns)
+        given = given.transpose(0, 1) if batch_first else given
+
+        steps = given.shape[0]
+        is_unrolled = x.builder.is_counted(steps) or _most(steps) <= _FEW_STEPS
+        y, others = (self._unrolled if is_unrolled else self._looped)(given, states)
+        last = [y.slice(0, steps - 1, 1).slice(2, 0, 1)]
+        if directions == 2:
+            last.append(y.slice(0, 0, 1).slice(2, 1, 1))
+        hidden = concat(last, 2).squeeze(0).transpose(0, 1)
+        return y.reshape([*y.shape[:2], directions * y.shape[3]]), [hidden, *others]
+
+    def _looped(self, given: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The outputs as [time, batch, direction, features], and any other last state."""
+        builder, weight = given.builder, self.hidden_weight
+        steps, batch, directions, _ = given.shape
+        if not isinstance(weight.shape[1], int):
+            raise UnsupportedError("a dynamic number of hidden units")
+        if self.projection is not None:
+            # The loop runs on the states before their projection, which joins the weights. The
+            # initial state is projected already, so its share goes to the first step's gates.
+            time, direction = (builder.iota(given.shape, axis) for axis in (0, 2))
+            share = self._product(states[0], weight).transpose(0, 1)
+            given = time.eq(direction * (steps - 1)).where(given + share, given)
+            weight = contract(weight.widen(), self.projection.widen().transpose()).to(given.dtype)
+            states = [builder.literal(0, given.dtype, states[1].shape), states[1]]
+        bias = self.hidden_bias or builder.literal(0, given.dtype, weight.shape[:2])
+        initial = stack(states, 0).transpose(1, 2)
+        initial = initial.reshape([len(states), batch, directions, weight.shape[2]])
+        require_one_dtype(given, weight, bias, initial)
+        result = builder.add(
+            "recurrence", [given, weight, bias, initial], cell=self.cell, tf32=int(self._tf32)
+        )
+        y = result.slice(0, 0, steps)
+        if self.projection is not None:
+            y = y.move_axis(2, 0).reshape([directions, steps * batch, y.shape[3]])
+            y = self._product(y, self.projection).split_axis(1, steps, batch).move_axis(0, 2)
+        return y, [result.slice(0, steps, 1).squeeze(0).transpose(0, 1) for _ in states[1:]]
+
+    def _unrolled(self, given: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The same, as a product and a pointwise kernel for each step that there may be."""
+        steps = given.shape[0]
+        if _most(steps) > _MOST_COUNTED_STEPS:
+            raise UnsupportedError(
+                f"a number of steps that depends on data and may pass {_MOST_COUNTED_STEPS}"
+            )
+        given = _second_reversed(given).transpose(1, 2).pad(0, 0, _most(steps))
+        history = []
+        for step in range(_most(steps)):
+            recalled = self._product(states[0], self.hidden_weight)
+            if self.hidden_bias is not None:
+                recalled = recalled + self.hidden_bias.unsqueeze(1)
+            states = _CELLS[self.cell](given.slice(0, step, 1).squeeze(0), recalled, states)
+            if self.projection is not None:
+                states[0] = self._product(states[0], self.projection)
+            history.append(states)
+        y, *others = (stack(each, 0).slice(0, 0, steps) for each in zip(*history, strict=True))
+        last = [each.slice(0, steps - 1, 1).squeeze(0) for each in others]
+        return _second_reversed(y.transpose(1, 2)), last
+
+    @property
+    def _tf32(self) -> bool:
+        weight = self.hidden_weight
+        return weight.dtype == torch.float32 and weight.builder.tf32.recurrent
+
+    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+        depth = weight.shape[-1]
+        is_deep = not isinstance(depth, int) or depth >= _LEAST_TF32_DEPTH
+        return contract(x, weight, self._tf32 and is_deep)
+
+
 def _layers(
-    cell: Cell,
+    cell: str,
     out: Result,
     x: Tensor,
     initial: Tensor | Sequence[Tensor],
@@ -61,53 +161,30 @@ def _layers(
     """The last layer's outputs, then each state after the last step."""
     if dropout and train and layers > 1:
         raise UnsupportedError("dropout in training mode: call model.eval() first")
-    x = x.transpose(0, 1) if batch_first else x
-    if isinstance(x.shape[0], Size) and x.shape[0].range[1] > _MOST_DYNAMIC_STEPS:
-        raise UnsupportedError(f"a dynamic number of steps that may pass {_MOST_DYNAMIC_STEPS}")
     directions = 1 + bidirectional
     each = len(parameters) // (layers * directions)
     final = []
     for first in range(0, layers * directions, directions):
         own = parameters[first * each : (first + directions) * each]
         weights = [stack(own[index::each], 0) for index in range(each)]
+        projection = weights.pop() if each % 2 else None
+        layer = replace(_Layer(cell, *weights), projection=projection)
         states = [state.slice(0, first, directions) for state in _as_list(initial)]
-        x, states = _layer(cell, x, states, weights, has_biases)
+        x, states = layer(x, states, batch_first and first == 0)
         final.append(states)
     x = x.transpose(0, 1) if batch_first else x
     return [x, *(concat(states, 0) for states in zip(*final, strict=True))]
 
 
-def _layer(
-    cell: Cell, x: Tensor, states: list[Tensor], weights: Sequence[Tensor], has_biases: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """`weights` have an axis of directions. An LSTM's projection, if it has one, is the last."""
-    steps, batch, _ = x.shape
-    most = steps.range[1] if isinstance(steps, Size) else steps
-    directions, width, features = weights[0].shape
-    from_input = contract(x, weights[0].reshape([directions * width, features]))
-    if has_biases:
-        from_input = from_input + weights[2].reshape([directions * width])
-    from_input = from_input.reshape([steps, batch, directions, width]).transpose(1, 2)
-    if directions == 2:
-        from_input = concat([from_input.slice(1, 0, 1), from_input.slice(1, 1, 1).flip(0)], 1)
+def _most(steps: Extent) -> int:
+    return steps if isinstance(steps, int) else steps.range[1]
 
-    from_input = from_input.pad(0, 0, most)
 
-    history = []
-    for step in range(most):
-        recalled = contract(states[0], weights[1])
-        if has_biases:
-            recalled = recalled + weights[3].unsqueeze(1)
-        states = cell(from_input.slice(0, step, 1).squeeze(0), recalled, states)
-        if len(weights) % 2:
-            states[0] = contract(states[0], weights[-1])
-        history.append(states)
-    y, *others = (stack(each, 0).slice(0, 0, steps) for each in zip(*history, strict=True))
-    if isinstance(steps, Size):
-        states = [each.slice(0, steps - 1, 1).squeeze(0) for each in (y, *others)]
-    if directions == 2:
-        y = concat([y.slice(1, 0, 1), y.slice(1, 1, 1).flip(0)], -1)
-    return y.squeeze(1), states
+def _second_reversed(x: Tensor) -> Tensor:
+    """Of [time, batch, direction, features]."""
+    if x.shape[2] == 1:
+        return x
+    return concat([x.slice(2, 0, 1), x.slice(2, 1, 1).flip(0)], 2)
 
 
 def _step(
@@ -141,11 +218,6 @@ def _sigmoid(x: Tensor) -> Tensor:
     return x.unary("sigmoid")
 
 
-for _name, _cell in {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": _rnn_tanh,
-    "rnn_relu": _rnn_relu,
-}.items():
-    lowers(getattr(aten, _name).input)(functools.partial(_layers, _cell))
+for _name, _cell in _CELLS.items():
+    lowers(getattr(aten, _name).input)(functools.partial(_layers, _name))
     lowers(getattr(aten, f"{_name}_cell").default)(functools.partial(_step, _cell))

@@ -87,7 +87,9 @@ class _Widened(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def _would_use_tf32(self, name: str) -> bool:
         if name in _MATMULS:
             return self._tf32.matmul
-        return self._tf32.convolution and (name.startswith("conv") or name in _RECURRENT)
+        if name in _RECURRENT:
+            return self._tf32.recurrent
+        return self._tf32.convolution and name.startswith("conv")
 
 
 class Shaken(TorchDispatchMode):  # type: ignore[no-untyped-call]

@@ -58,6 +58,15 @@ std::shared_ptr<const Task> prepare_nms(const Json& parameters, const Bindings& 
 /// `output`, and `samples`.
 std::shared_ptr<const Task> prepare_roi_align(const Json& parameters, const Bindings& sizes);
 
+/// "cpu.recurrence": the IR's op on dense operands and result. Has `dtype`, `cell`, and the `shape`
+/// [steps, batch, directions, width].
+std::shared_ptr<const Task> prepare_recurrence(const Json& parameters, const Bindings& sizes);
+
+/// "cpu.fourier": the IR's op along the middle axis of `shape`, from one dense operand to the
+/// other. The shape counts numbers, and has a real axis at its whole length. Has `dtype` and
+/// `transform`.
+std::shared_ptr<const Task> prepare_fourier(const Json& parameters, const Bindings& sizes);
+
 inline Ints evaluate_at(const Json& shape, const Bindings& sizes) {
   return evaluate(shape.get<Shape>(), sizes);
 }

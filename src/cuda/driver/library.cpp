@@ -29,7 +29,7 @@ void* open_library(const char* file) {
   if (void* loaded = dlopen(file, kFlags | RTLD_NOLOAD)) return loaded;
   for (const std::filesystem::path& folder : wheels().folders) {
     // The wheels for CUDA 12 have a folder each. A file's name says which release it is of.
-    for (const char* wheel : {"cu13", "cublas", "cuda_nvrtc", "cudnn"}) {
+    for (const char* wheel : {"cu13", "cublas", "cuda_nvrtc", "cudnn", "cufft"}) {
       if (void* found = dlopen((folder / wheel / "lib" / file).c_str(), kFlags)) return found;
     }
   }

@@ -28,6 +28,9 @@ Library open_component(Component component, int major) {
     case Component::cublaslt:
       return open(fmt::format("libcublasLt.so.{}", major), "nvidia-cublas" + release);
     case Component::cudnn: return open("libcudnn.so.9", fmt::format("nvidia-cudnn-cu{}", major));
+    case Component::cufft:  // Its own releases are one behind CUDA's.
+      return open(fmt::format("libcufft.so.{}", major - 1),
+                  major == 12 ? "nvidia-cufft-cu12" : fmt::format("nvidia-cufft~={}.0", major - 1));
   }
   fail("an unknown component");
 }

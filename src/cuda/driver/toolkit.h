@@ -22,7 +22,7 @@ Wheels& wheels();
 /// PyTorch's. Without that, the newest that the driver can run and whose libraries are installed.
 int cuda_major();
 
-enum class Component : uint8_t { nvrtc, cublaslt, cudnn };
+enum class Component : uint8_t { nvrtc, cublaslt, cudnn, cufft };
 
 /// Throws DeviceError, which says what to install.
 Library open_component(Component component);

@@ -69,8 +69,9 @@ std::optional<int> transposed_axis(const Program& program, const Bindings& usual
   for (const Instruction& load : program.code) {
     if (load.kind != Kind::load || distance(load, program.row, 1, usual) < kShortest) continue;
     for (int axis = 0; axis < std::ssize(sizes); ++axis) {
-      if (sizes[axis] >= kShortest && strides[axis] >= kShortest &&
-          distance(load, program.row, strides[axis], usual) == 1) {
+      if (sizes[axis] < kShortest || strides[axis] < kShortest) continue;
+      const int64_t step = distance(load, program.row, strides[axis], usual);
+      if (step == 1 || (step == 2 && !transposed_loads(program, axis).empty())) {
         return axis;
       }
     }

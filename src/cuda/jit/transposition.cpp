@@ -119,7 +119,8 @@ std::vector<int> transposed_loads(const Program& program, int axis) {
     if (x.kind != Kind::load || !x.position.depends_on(matrices.column)) continue;
     const Expr step =
         substitute(x.position, {{matrices.row, 1}}) - substitute(x.position, {{matrices.row, 0}});
-    if (step == 1 || step == -1) transposed.push_back(i);
+    // The two parts of complex numbers are contiguous between them.
+    if (step == 1 || step == -1 || step == 2) transposed.push_back(i);
   }
   return transposed;
 }

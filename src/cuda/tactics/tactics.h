@@ -26,6 +26,10 @@ extern const Tactic kAttentionProducts;  ///< For wide heads: a softmax between 
 extern const Tactic kForeign;  ///< A user's Triton kernel.
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;
+/// A recurrent layer: as a loop of cuBLASLt's products, and as one kernel that keeps its weights.
+extern const Tactic kStepwise, kRecurrent;
+/// A Fourier transform: by cuFFT, by our kernels, and by those with the work on the result's parts.
+extern const Tactic kCufft, kStockham, kStockhamWithParts;
 extern const Tactic kScan, kSort, kSearch, kBag, kScatter;
 extern const Tactic kNms, kRoiAlign;
 
