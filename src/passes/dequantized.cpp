@@ -6,17 +6,30 @@
 namespace cupola {
 namespace {
 
-/// Either operand of a product may be the quantised one, so the search must be bounded.
-constexpr int kMostNodes = 10;
+/// Either operand of a product may be the quantised one, so the search must be bounded. Views are
+/// not counted.
+constexpr int kMostSteps = 6;
 
-std::optional<Dequantized> search(Builder& b, Value value, int nodes_left) {
+/// A scale that goes on into the padding, if it is the same along the padded axes. All that it
+/// meets there is zero.
+std::optional<Value> over_padding(Builder& b, Value scale, const Node& pad) {
+  const Value few = compact(b, scale);
+  for (size_t axis = 0; axis < pad.type.shape.size(); ++axis) {
+    const bool is_padded =
+        pad.sizes("low")[axis] != 0 || pad.type.shape[axis] != b.shape(scale)[axis];
+    if (is_padded && b.shape(few)[axis] != 1) return std::nullopt;
+  }
+  return b.broadcast(few, pad.type.shape);
+}
+
+std::optional<Dequantized> search(Builder& b, Value value, int steps_left) {
   const Node& node = b[value];
-  if (nodes_left == 0 || !is_float(node.type.dtype)) return std::nullopt;
+  if (steps_left == 0 || !is_float(node.type.dtype)) return std::nullopt;
   if (widens(b.graph(), node)) return Dequantized{node.operands[0]};
-  const auto operand = [&](int i) { return search(b, node.operands[i], nodes_left - 1); };
+  const auto operand = [&](int i) { return search(b, node.operands[i], steps_left - 1); };
 
-  if (is_unpadded_view(node)) {
-    std::optional<Dequantized> found = operand(0);
+  if (category(node.op) == Category::view) {
+    std::optional<Dequantized> found = search(b, node.operands[0], steps_left);
     if (!found) return std::nullopt;
     const auto apply = [&](Value& part) {
       Node view = node;
@@ -25,7 +38,13 @@ std::optional<Dequantized> search(Builder& b, Value value, int nodes_left) {
     };
     apply(found->stored);
     if (found->zero) apply(*found->zero);
-    for (Value& scale : found->scales) apply(scale);
+    for (Value& scale : found->scales) {
+      if (const auto spread = node.op == Op::pad ? over_padding(b, scale, node) : std::nullopt) {
+        scale = *spread;
+      } else {
+        apply(scale);
+      }
+    }
     return found;
   }
   switch (node.op) {
@@ -51,7 +70,7 @@ std::optional<Dequantized> search(Builder& b, Value value, int nodes_left) {
 }  // namespace
 
 std::optional<Dequantized> as_dequantized(Builder& b, Value value) {
-  return search(b, value, kMostNodes);
+  return search(b, value, kMostSteps);
 }
 
 Value dequantize(Builder& b, const Dequantized& parts, Op widen, DType dtype) {

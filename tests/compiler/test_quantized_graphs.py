@@ -98,6 +98,23 @@ def test_a_scale_and_a_zero_point_for_each_row(device):
     assert arithmetic(check_exact(model, [SIGNED.draw(2, 24, 24), *rows], device)) == ["i8"]
 
 
+@pytest.mark.parametrize(("grid", "expected"), [(SIGNED, "i8"), (Grid(zero=9), "f32")])
+def test_a_pad_between_dequantising_and_a_layer(grid, expected):
+    model = Parts(lambda m, x: m.layer(F.pad(grid(x), (0, 1, 2, 1))), layer=Layer(8, 4, 3, 3))
+    assert arithmetic(check_exact(model, [randn(2, 4, 7, 7)], "cpu")) == [expected]
+
+
+@pytest.mark.parametrize("window", [2, 3])
+def test_a_transposed_convolution_keeps_its_weights_narrow(window, device):
+    def forward(m, x):
+        return F.conv_transpose2d(SIGNED(x), m.weight * m.scales, stride=2)
+
+    scales = nn.Buffer(2.0 ** torch.randint(-9, -6, (48, 1, 1)))
+    model = Parts(forward, weight=int8(64, 48, window, window), scales=scales)
+    compiled = check_exact(model, [randn(1, 64, 5, 6)], device)
+    assert compiled.report.memory.weights < 1.2 * model.weight.numel()
+
+
 def test_a_scale_along_the_depth_keeps_a_layer_in_floats():
     scales = nn.Buffer(2.0 ** torch.randint(-2, 2, [48]))
     model = Parts(lambda m, x: m.layer(SIGNED(x) * m.scales), layer=Layer(8, 48), scales=scales)
