@@ -41,7 +41,7 @@ def test_several_waves_of_tiles(seed, tried):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("limits", ["sm_89"])
+@pytest.mark.parametrize("limits", ["sm_75", "sm_89"])
 @pytest.mark.parametrize(
     ("family", "seed"), [*cases(linear=1, convolution=2, deep=1), (quantized.stem, 1)]
 )
@@ -53,7 +53,7 @@ def test_within_the_limits_of_older_gpus(family, seed, limits, tried, monkeypatc
     assert any(each["tactic"] == "product" for each in candidates)
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_89", "sm_90"])
 def test_a_network_is_a_kernel_for_each_layer(target):
     report = build(quantized.Network().eval(), [randn(2, 3, 64, 64)], target=target).report
     first, *middle, last = report.kernels
