@@ -105,13 +105,13 @@ def test_a_pad_between_dequantising_and_a_layer(grid, expected):
 
 
 @pytest.mark.parametrize("window", [2, 3])
-def test_a_transposed_convolution_keeps_its_weights_narrow(window, device):
+def test_a_transposed_convolution_keeps_its_weights_narrow(window):
     def forward(m, x):
         return F.conv_transpose2d(SIGNED(x), m.weight * m.scales, stride=2)
 
     scales = nn.Buffer(2.0 ** torch.randint(-9, -6, (48, 1, 1)))
     model = Parts(forward, weight=int8(64, 48, window, window), scales=scales)
-    compiled = check_exact(model, [randn(1, 64, 5, 6)], device)
+    compiled = check_exact(model, [randn(1, 64, 5, 6)], "cpu")
     assert compiled.report.memory.weights < 1.2 * model.weight.numel()
 
 

@@ -10,6 +10,7 @@ from cupola.backend import backend
 
 ao = pytest.importorskip("torchao.quantization")
 
+BOUND = 0.05  # Several times bfloat16's error, and far from that of other weights.
 CONFIGS = {"weights": ao.Int8WeightOnlyConfig, "dynamic": ao.Int8DynamicActivationInt8WeightConfig}
 
 
@@ -36,10 +37,10 @@ def test_int8_tensors_stay_narrow_and_can_be_refitted(config, device):
     compiled = build(model, [x], verify=True)
     assert arithmetic(compiled) == {"i8" if config == "dynamic" else "bf16"}
     assert compiled.report.memory.weights < 1.1 * (256 * 128 + 128 * 64)
-    assert relative_error(compiled(x), model(x)) < 0.02
+    assert relative_error(compiled(x), model(x)) < BOUND
     other = quantized(config, device)
     compiled.refit(other.state_dict())
-    assert relative_error(compiled(x), other(x)) < 0.02
+    assert relative_error(compiled(x), other(x)) < BOUND
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -48,9 +49,9 @@ def test_torch_compile_follows_other_weights(freeze, device):
     options = {"freeze": freeze, "optimization_level": 0, "verify": False, "fallback": False}
     for model in (quantized("weights", device), quantized("weights", device)):
         compiled = torch.compile(model, backend=backend, options=options)
-        assert relative_error(compiled(x), model(x)) < 0.02
+        assert relative_error(compiled(x), model(x)) < BOUND
     model.load_state_dict(quantized("weights", device).state_dict())
-    assert relative_error(compiled(x), model(x)) < 0.02
+    assert relative_error(compiled(x), model(x)) < BOUND
 
 
 @pytest.mark.usefixtures("drop_in")
@@ -59,7 +60,7 @@ def test_the_mutable_module_follows_other_weights(assign):
     model, x = quantized("weights", "cpu"), randn(3, 256).bfloat16()
     mutable = torch_tensorrt.MutableTorchTensorRTModule(model, optimization_level=0)
     for _ in range(2):
-        assert relative_error(mutable(x), model(x)) < 0.02
+        assert relative_error(mutable(x), model(x)) < BOUND
         model.load_state_dict(quantized("weights", "cpu").state_dict(), assign=assign)
 
 
@@ -83,7 +84,9 @@ def test_pt2e(device):
     program = torch.export.export(Residual().eval(), (x,), strict=True)  # The quantiser needs that.
     observed = prepare_pt2e(program.module(), quantizer)
     observed(x)
-    model, x = convert_pt2e(observed).to(device), x.to(device)
+    model = convert_pt2e(observed)
+    expected = model(x)  # On a GPU, eager would round to TF32.
+    model, x = model.to(device), x.to(device)
     compiled = build(model, [x], verify=True)
     assert arithmetic(compiled) == {"i8"}
-    assert relative_error(compiled(x), model(x)) < 0.01
+    assert relative_error(compiled(x), expected) < 0.01

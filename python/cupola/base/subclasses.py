@@ -15,7 +15,8 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     if not is_wrapper(tensor):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()
-    return [inner for name in names for inner in inner_tensors(getattr(tensor, name))]
+    parts = filter(torch.is_tensor, (getattr(tensor, name) for name in names))
+    return [inner for part in parts for inner in inner_tensors(part)]
 
 
 def unwrapped(named: Mapping[str, Any]) -> dict[str, Any]:

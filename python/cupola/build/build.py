@@ -26,7 +26,7 @@ from cupola.capture.tracing import hints_of
 from cupola.errors import InputError, UnsupportedError
 from cupola.lower.decompose import decompose
 from cupola.module import CompiledModule
-from cupola.options import Options, architecture_of, choose_tf32
+from cupola.options import TF32, Options, architecture_of, choose_tf32
 from cupola.report import Report
 from cupola.runtime.executor import Executor
 from cupola.runtime.live import Live
@@ -44,7 +44,7 @@ class Built:
         left: The nodes that the caller left to PyTorch, each with the reason.
         in_engines: The nodes that some engine computes, in order.
         dtypes: The results may show the rounding of any of these.
-        narrow: What rounds as the engines' float32 products do, if not float32.
+        narrow: What rounds as float32 products do, in the engines or in eager, if not float32.
     """
 
     module: CompiledModule
@@ -126,7 +126,11 @@ class Prepared:
         report.versions.update(versions_for(descriptions))
         executor = Executor(engines, interface, translation.routine, stored, device, live)
 
-        has_tf32 = any(kernel.arithmetic == "tf32" for kernel in report.kernels)
+        arithmetic = {kernel.arithmetic for kernel in report.kernels}
+        # Where an engine multiplies integers exactly, eager may round their floats to TF32.
+        has_tf32 = "tf32" in arithmetic or (
+            "i8" in arithmetic and choose_tf32(None, local) != TF32()
+        )
         narrow = half or (torch.float16 if has_tf32 else None)  # TF32 has its mantissa.
         dtypes = {narrow or torch.float32}.union(*(x.dtypes for _, x in translation.engines))
         ours = {node for part, _ in translation.engines for node in part.nodes}

@@ -19,8 +19,8 @@ _BYTES = (torch.int8, torch.uint8)
 _LEAST_AMAX = 2.0**-24  # Up to here, ModelOpt gives zeros.
 
 
-def _decomposed(name: str, *overloads: str) -> Any:
-    return lowers_named(*(f"quantized_decomposed.{name}.{x}" for x in overloads or ["default"]))
+def _decomposed(name: str, *overloads: str) -> list[str]:
+    return [f"quantized_decomposed.{name}.{each}" for each in overloads or ["default"]]
 
 
 @lowers(aten._int_mm.default)
@@ -35,7 +35,7 @@ def weight_int8pack_mm(out: Result, x: Tensor, weight: Tensor, scales: Tensor) -
     return contract(x, out.cast(weight) * out.cast(scales).unsqueeze(1))
 
 
-@_decomposed("quantize_per_tensor", "default", "tensor", "tensor2")
+@lowers_named(*_decomposed("quantize_per_tensor", "default", "tensor", "tensor2"))
 def quantize_per_tensor(
     out: Result, x: Tensor, scale: Operand, zero: Operand, low: Operand, high: Operand, _: object
 ) -> Tensor:
@@ -45,7 +45,7 @@ def quantize_per_tensor(
     return out.cast(_rounded(x * inverse, zero, low, high))
 
 
-@_decomposed("dequantize_per_tensor", "default", "tensor", "tensor2")
+@lowers_named(*_decomposed("dequantize_per_tensor", "default", "tensor", "tensor2"))
 def dequantize_per_tensor(
     out: Result, q: Tensor, scale: Operand, zero: Operand, *_: object, out_dtype: object
 ) -> Tensor:
@@ -53,7 +53,7 @@ def dequantize_per_tensor(
     return out.cast((q.to(wide) - _number(zero, wide)) * _number(scale, wide))
 
 
-@_decomposed("quantize_per_channel")
+@lowers_named(*_decomposed("quantize_per_channel"))
 def quantize_per_channel(
     out: Result, x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, _: object
 ) -> Tensor:
@@ -61,7 +61,7 @@ def quantize_per_channel(
     return out.cast(_rounded(scaled, _along(zeros, x, axis), low, high))
 
 
-@_decomposed("dequantize_per_channel")
+@lowers_named(*_decomposed("dequantize_per_channel"))
 def dequantize_per_channel(
     out: Result,
     q: Tensor,
@@ -74,35 +74,35 @@ def dequantize_per_channel(
     return out.cast(_dequantized(q, _along(scales, q, axis), zeros and _along(zeros, q, axis)))
 
 
-@_decomposed("quantize_per_token")
+@lowers_named(*_decomposed("quantize_per_token"))
 def quantize_per_token(
     out: Result, x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, _: object
 ) -> Tensor:
     return out.cast((x * (1 / scales) + zeros).unary("round").clamp(low, high))
 
 
-@_decomposed("dequantize_per_token")
+@lowers_named(*_decomposed("dequantize_per_token"))
 def dequantize_per_token(
     out: Result, q: Tensor, scales: Tensor, zeros: Tensor, *_: object
 ) -> Tensor:
     return out.cast(_dequantized(q, scales, zeros))
 
 
-@_decomposed("quantize_per_channel_group")
+@lowers_named(*_decomposed("quantize_per_channel_group"))
 def quantize_per_channel_group(
     out: Result, x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, *_: object
 ) -> Tensor:
     return quantize_per_token(out, x, _by_group(scales, x), _by_group(zeros, x), low, high, None)
 
 
-@_decomposed("dequantize_per_channel_group")
+@lowers_named(*_decomposed("dequantize_per_channel_group"))
 def dequantize_per_channel_group(
     out: Result, q: Tensor, scales: Tensor, zeros: Tensor | None, *_: object
 ) -> Tensor:
     return out.cast(_dequantized(q, _by_group(scales, q), zeros and _by_group(zeros, q)))
 
 
-@_decomposed("choose_qparams", "tensor")
+@lowers_named(*_decomposed("choose_qparams", "tensor"))
 def choose_qparams(
     out: Result, x: Tensor, low: int, high: int, least: float, _: object
 ) -> Sequence[Tensor]:
@@ -112,7 +112,7 @@ def choose_qparams(
     return scale.to(torch.float64), zero.to(torch.int64)
 
 
-@_decomposed("choose_qparams_symmetric", "tensor")
+@lowers_named(*_decomposed("choose_qparams_symmetric", "tensor"))
 def choose_qparams_symmetric(
     out: Result, x: Tensor, low: int, high: int, least: float, dtype: torch.dtype
 ) -> Sequence[Tensor]:
@@ -122,7 +122,7 @@ def choose_qparams_symmetric(
     return scale.to(torch.float64), zero
 
 
-@_decomposed("choose_qparams_per_token_asymmetric")
+@lowers_named(*_decomposed("choose_qparams_per_token_asymmetric"))
 def choose_qparams_per_token_asymmetric(out: Result, x: Tensor, _: object) -> Sequence[Tensor]:
     below, above = _extremes(x)
     scale = ((above - below) / 255).max(torch.finfo(torch.float32).eps)
