@@ -112,7 +112,8 @@ def check_decomposed(graph: fx.Graph) -> None:
 
 @contextmanager
 def triton_calls_recorded() -> Iterator[None]:
-    if "triton" not in sys.modules or _now.is_tracing:
+    # Where Triton is not installed, any folder of that name passes for its package.
+    if "triton.runtime.jit" not in sys.modules or _now.is_tracing:
         yield
         return
     from cupola.base import triton_private
