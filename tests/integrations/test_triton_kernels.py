@@ -212,6 +212,15 @@ def test_a_triton_op_can_be_left_to_pytorch(option, device):
     assert_same(compiled, model, inputs)
 
 
+def test_a_triton_op_within_control_flow_stays_whole():
+    model = Function(
+        lambda x: torch.cond(x.sum() > 0, lambda x: kernels.add_rows(x), lambda x: -x, (x,))
+    )
+    with pytest.warns(match="control flow"):
+        compiled = built(model, [whole(3, 32)], "cpu", fallback=True)
+    assert "cupola_tests.add_rows" in json.dumps(compiled._executor.routine)
+
+
 def test_on_the_cpu_a_triton_op_runs_its_cpu_kernel():
     model = Function(lambda x: writes_its_input(x * 2))
     with pytest.warns(match="cupola_tests.halve"):

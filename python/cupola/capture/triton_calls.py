@@ -104,10 +104,14 @@ def refuse(node: fx.Node, reason: str) -> NoReturn:
     )
 
 
-def check_decomposed(graph: fx.Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=torch.ops.cupola.triton.default):
-        if not keeps_its_numbers(node):
-            refuse(node, "decomposing the model changes the strides that it is given")
+def check_decomposed(root: fx.GraphModule) -> None:
+    launch = torch.ops.cupola.triton.default
+    for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=launch):
+            if module is not root:
+                refuse(node, "it lies within control flow")
+            if not keeps_its_numbers(node):
+                refuse(node, "decomposing the model changes the strides that it is given")
 
 
 @contextmanager

@@ -64,7 +64,7 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
     except Exception as error:
         cause = _shared_buffers(program) or brief(error)
         raise CaptureError(f"PyTorch cannot decompose the model: {cause}") from None
-    triton_calls.check_decomposed(program.graph)
+    triton_calls.check_decomposed(program.graph_module)
     return program
 
 
