@@ -217,7 +217,8 @@ class Grouping {
       const auto is_base = [&](Value operand) { return source_of(graph_, operand) == base; };
       if (value == base || std::ranges::any_of(operands, is_base)) return false;
     }
-    if (!is_anchored(group) || head(group).op == Op::scatter) {
+    // The tactics of these anchors compute every operand as they read it.
+    if (!is_anchored(group) || head(group).op == Op::scatter || head(group).op == Op::resample) {
       return reads.size() <= kMostRecomputations;
     }
     // A tactic may have to store an anchor's operand, which must then be no larger than this.

@@ -79,6 +79,10 @@ class Lowering {
         case Op::matmul: program_.column_shape = {last.back()}; break;
         case Op::convolution: program_.column_shape = {last.begin() + 1, last.end()}; break;
         case Op::pool: program_.column_shape = head->sizes("window"); break;
+        case Op::resample:
+          for (size_t i = 1; i < head->operands.size(); i += 2)
+            program_.column_shape.push_back(shape(head->operands[i])[1]);
+          break;
         case Op::reduce:
           full_shape_ = last;
           axes = head->ints("axes");
@@ -144,6 +148,7 @@ class Lowering {
     const DType dtype = node.type.dtype;
     if (sweeps_columns(node)) {
       require(where == row_coordinates_, "{} is read outside its own row", node.op);
+      if (node.op == Op::pool && node.text("combine") == "argmax") return argmax(node);
       const Op combine =
           node.attributes.contains("combine") ? parse_op(node.text("combine")) : Op::add;
       return emit({Kind::reduce, dtype, combine, {summand(node, combine)}});
@@ -279,12 +284,63 @@ class Lowering {
     return source;
   }
 
-  /// What the current column contributes to a reduction, a pool, a matmul or a convolution.
+  /// A second reduction finds the maximum again. NaNs rank below it, and backwards, so that the
+  /// least rank is that of the last NaN, or else of the first maximum.
+  int argmax(const Node& pool) {
+    const Value x = pool.operands[0];
+    const DType dtype = graph_[x].type.dtype;
+    const Shape source = window_source(pool);
+    const auto spatial = [](const Shape& all) { return std::span(all).subspan(1, all.size() - 2); };
+    const int value = rounded(padded(x, source, {}, identity(Op::max, dtype)));
+    const int best = emit({Kind::reduce, dtype, Op::max, {value}});
+    const int position = emit({.kind = Kind::index,
+                               .dtype = DType::i64,
+                               .position = flatten(spatial(source), spatial(shape(x)))});
+    const auto choose = [&](Op test, int a, int b, int then, int otherwise) {
+      return apply(Op::where, DType::i64, {apply(test, DType::boolean, {a, b}), then, otherwise});
+    };
+    const auto flipped = [&](int rank) { return apply(Op::bit_not, DType::i64, {rank}); };
+    const int none = literal(INT64_MAX, DType::i64), zero = literal(int64_t{0}, DType::i64);
+    const int of_number = choose(Op::eq, value, best, position, none);
+    const int rank = choose(Op::ne, value, value, flipped(position), of_number);
+    const int least =
+        emit({Kind::reduce, DType::i64, Op::min, {select(bounds(source, shape(x)), rank, none)}});
+    const int found = choose(Op::lt, least, zero, flipped(least), least);
+    return choose(Op::eq, least, none, literal(int64_t{-1}, DType::i64), found);
+  }
+
+  /// The current tap of a `resample`, weighted.
+  int resampled(const Node& node) {
+    const Value x = node.operands[0];
+    const DType dtype = compute_type(node.type.dtype);
+    Shape source = row_coordinates_;
+    Guards has_pixels;
+    std::optional<int> weight, is_inside;
+    for (size_t axis = 1; axis + 1 < source.size(); ++axis) {
+      const Value positions = node.operands[2 * axis - 1];
+      Shape where(row_coordinates_.begin(), row_coordinates_.end() - 1);
+      where.insert(where.begin() + 1, column_coordinates_[axis - 1]);
+      for (size_t i = 0; i < where.size(); ++i) where[i] = shape(positions)[i] == 1 ? 0 : where[i];
+      const int position = apply(Op::cast, DType::i64, {at(positions, where, {})});
+      const int own = at(node.operands[2 * axis], where, {});
+      const Expr size = shape(x)[axis];
+      source[axis] = coordinate(position, size, {-1});  // A position outside is no fault.
+      is_inside = and_within(is_inside, position, size);
+      weight = weight ? apply(Op::mul, dtype, {*weight, own}) : own;
+      if (size.range().min == 0) has_pixels.push_back(size - 1);
+    }
+    const int pixel = apply(Op::cast, dtype, {at(x, source, has_pixels)});
+    const int term = apply(Op::mul, dtype, {pixel, weight.value()});
+    return apply(Op::where, dtype, {is_inside.value(), term, literal(0., dtype)});
+  }
+
+  /// What the current column contributes to a reduction or an anchor.
   int summand(const Node& node, Op combine) {
     const DType dtype = node.type.dtype;
     const Value x = node.operands[0], y = node.operands.back();
     if (node.op == Op::reduce) return at(x, full_coordinates_, {});
     if (node.op == Op::pool) return padded(x, window_source(node), {}, identity(combine, dtype));
+    if (node.op == Op::resample) return resampled(node);
 
     Shape in_x = row_coordinates_, in_y = joined({row_coordinates_.back()}, column_coordinates_);
     if (node.op == Op::matmul) {

@@ -36,7 +36,9 @@ class Inference {
     }
     if (node_.op == Op::launch) return launch();
     if (node_.op == Op::written) return written();
-    if (node_.op == Op::pool) return {in(0).dtype, pool()};
+    if (node_.op == Op::pool)
+      return {node_.text("combine") == "argmax" ? DType::i64 : in(0).dtype, pool()};
+    if (node_.op == Op::resample) return {in(0).dtype, resample()};
     if (node_.op == Op::recurrence) return recurrence();
     if (node_.op == Op::fourier) return fourier();
     if (node_.op == Op::scan) return scan();
@@ -348,6 +350,25 @@ class Inference {
                declared().back() == x.back(),
            "to keep its batch and channels");
     expect_one_an_axis({"dilations", "padding", "strides", "window"}, in(0).rank() - 2);
+    return declared();
+  }
+
+  [[nodiscard]] Shape resample() const {
+    expect(count() > 1 && count() == 2 * in(0).rank() - 3, "two tables for each spatial axis");
+    const Shape& x = in(0).shape;
+    expect(is_float(in(0).dtype) && declared().size() == x.size() && declared()[0] == x[0] &&
+               declared().back() == x.back(),
+           "images of floats, whose batch and channels it keeps");
+    for (int i = 1; i < count(); i += 2) {
+      const auto& [dtype, table] = in(i);
+      expect((dtype == DType::i32 || dtype == DType::i64) && table.size() == x.size() &&
+                 in(i + 1) == Type{compute_type(in(0).dtype), table},
+             "positions and weights of one shape");
+      for (size_t axis = 0; axis < table.size(); ++axis) {
+        expect(axis == 1 || table[axis] == 1 || table[axis] == declared()[axis - (axis > 0)],
+               "tables that broadcast to its result");
+      }
+    }
     return declared();
   }
 

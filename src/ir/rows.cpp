@@ -195,6 +195,7 @@ class RowAnalysis {
       case Op::search: return i == 1 || axis < rank - 1;
       case Op::unfold:
       case Op::pool:
+      case Op::resample:
       case Op::attention: return axis == 0;
       case Op::convolution: return axis == 0 && i == 0;
       default: return category(node.op) == Category::scalar || node.op == Op::overwrite;

@@ -78,7 +78,16 @@ class Padder {
         break;
       case Op::reduce: mask(0, node.ints("axes"), parse_op(node.text("combine"))); break;
       case Op::softmax: mask(0, node.ints("axes"), Op::max); break;
-      case Op::pool: mask(0, axes_from(0, 1), parse_op(node.text("combine"))); break;
+      case Op::pool:
+        mask(0, axes_from(0, 1), node.text("combine") == "add" ? Op::add : Op::max);
+        if (node.text("combine") != "argmax") break;
+        // Positions would count the padding of each line.
+        for (int64_t axis = 2; axis + 1 < node.type.rank(); ++axis) expect_fixed(node, {axis});
+        break;
+      case Op::resample:
+        mask(0, axes_from(0, 1), Op::add);
+        for (int i = 1; i < std::ssize(operands); i += 2) mask(i, {1}, Op::max);
+        break;
       case Op::matmul:
         for (int i : {0, 1}) mask(i, {b_.type(operands[i]).rank() - 1}, Op::add);
         break;

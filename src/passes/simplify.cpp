@@ -26,6 +26,7 @@ std::optional<Value> without_empty_operands(Builder& b, const Node& node) {
   if (node.op == Op::gather || node.op == Op::bag) return std::nullopt;
   if (node.op == Op::scatter) return node.operands[0];
   if (!node.attributes.contains("combine")) return b.literal(0, node.type);
+  if (node.text("combine") == "argmax") return b.literal(-1, node.type);
   const Scalar start = identity(parse_op(node.text("combine")), node.type.dtype);
   return b.add(Op::literal, {}, {{"value", std::visit([](auto v) { return Attribute(v); }, start)}},
                node.type);

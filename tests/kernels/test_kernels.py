@@ -84,7 +84,7 @@ def test_products_of_awkward_sizes(family, seed, device):
 def test_a_depthwise_filter_that_needs_no_packing(channels, window, device):
     model = nn.Conv2d(channels, channels, window, groups=channels)
     compiled = build(model, [randn(1, channels, 6, 6)], target="sm_80")
-    assert compiled.report.kernels[0].ops == ("convolution", "add")
+    assert compiled.report.kernels[0].ops[:2] == ("convolution", "add")
     check(model, [randn(1, channels, 6, 6)], device, precision="fp32")
 
 

@@ -11,6 +11,7 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     fourier,
     indexing,
     matmul,
+    maxima,
     norms,
     padding,
     pointwise,

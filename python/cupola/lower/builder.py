@@ -36,6 +36,9 @@ class Builder:
         assertions: Booleans that a call must find true, each by its message.
         code: The machine code that the graph's launches name.
         true_positions: Those of each mask that has been counted, by the mask's value.
+        permuted: The values that follow from a `permute`, as a convolution's result does.
+        tilings: By the value of a max pool's indices: its window and the size of its input, if
+            its windows tile that.
     """
 
     def __init__(self, tf32: TF32, narrows_products: bool, may_count: bool = False) -> None:
@@ -48,6 +51,8 @@ class Builder:
         self.assertions: dict[str, Tensor] = {}
         self.true_positions: dict[int, Tensor] = {}
         self.code: dict[str, bytes] = {}
+        self.permuted: set[int] = set()
+        self.tilings: dict[int, tuple[Any, Shape]] = {}
         self._place = ""
 
     def set_origin(self, module: str, source: str) -> None:
@@ -69,6 +74,8 @@ class Builder:
         value = graph.add(op, [x.value for x in operands], attributes, _DTYPE_NAMES[dtype], shape)
         result = Tensor(self, value, _DTYPES[graph.dtype(value)], tuple(graph.shape(value)))
         self.dtypes.add(result.dtype)
+        if op == "permute" or any(x.value in self.permuted for x in operands):
+            self.permuted.add(value)
         return result
 
     def literal(self, value: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Tensor:

@@ -1,12 +1,8 @@
-"""`grid_sample`, as one gather and one sum over the taps around each point."""
-
-import functools
-import operator
-
-import torch
+"""`grid_sample`, as a `resample` whose taps follow from the grid."""
 
 from cupola.base.formula import Extent
 from cupola.lower.builder import Result
+from cupola.lower.images import Taps, resample
 from cupola.lower.registry import aten, lowers
 from cupola.lower.resize import cubic_kernel, linear_kernel
 from cupola.lower.tensor import Tensor, replaced
@@ -20,36 +16,26 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 def grid_sample(
     out: Result, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
 ) -> Tensor:
-    """Works in the shape [batch, points..., taps of each axis..., channels]."""
-    spatial, taps = x.rank - 2, {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}[mode]
-    points = [*grid.shape[:-1], *[1] * (spatial + 1)]
-    tap_axes = range(spatial + 1, 2 * spatial + 1)
-    indices, weights, inside = [], [], []
-    for axis, size in zip(tap_axes, x.shape[2:], strict=True):
+    batch, *pixels, _ = grid.shape
+    count, axes = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}[mode], []
+    for axis, size in enumerate(x.shape[2:], 1):
         # The grid names the last axis first.
-        point = grid.widen().slice(-1, 2 * spatial - axis, 1).reshape(points)
+        point = grid.widen().slice(-1, len(pixels) - axis, 1).reshape([batch, 1, *pixels])
         point = (point + 1) / 2 * (size - 1) if align_corners else ((point + 1) * size - 1) / 2
         if mode != _CUBIC:
             point = _padded(point, size, padding, align_corners)
-        tap = x.builder.iota(replaced(points, axis, taps), axis).to(point.dtype)
         if mode == _NEAREST:
-            tap = point.unary("round")
+            tap, weights = point.unary("round"), x.builder.literal(1, point.dtype)
         else:
-            tap = point.unary("floor") + (tap - (taps // 2 - 1))
+            offset = x.builder.iota(replaced(point.shape, 1, count), 1).to(point.dtype)
+            tap = point.unary("floor") + (offset - (count // 2 - 1))
             kernel = linear_kernel if mode == _LINEAR else cubic_kernel
-            weights.append(kernel((tap - point).unary("abs")))
+            weights = kernel((tap - point).unary("abs"))
         if mode == _CUBIC:
             tap = _padded(tap, size, padding, align_corners)
-        inside.append((tap >= 0) & (tap < size))
-        indices.append(tap.to(torch.int64).clamp(0, size - 1))
-
-    shape = [*grid.shape[:-1], *[taps] * spatial, x.shape[1]]
-    batch, channel = x.builder.iota(shape, 0), x.builder.iota(shape, -1)
-    values = x.move_axis(1, -1).gather([batch, *indices, channel], shape).widen()
-    terms = functools.reduce(operator.mul, weights, values)
-    total = functools.reduce(operator.and_, inside).where(terms, 0)
-    total = total.reduce("add", tap_axes if taps > 1 else ())
-    return out.cast(total).reshape([*grid.shape[:-1], x.shape[1]]).move_axis(-1, 1)
+        # A NaN, or a point far away, has no integer.
+        axes.append(Taps(((tap >= 0) & (tap < size)).where(tap, -1), weights))
+    return resample(x.move_axis(1, -1), axes, pixels).move_axis(-1, 1)
 
 
 def _padded(point: Tensor, size: Extent, padding: int, align_corners: bool) -> Tensor:

@@ -12,7 +12,7 @@ from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.indexing import advanced_positions, from_start, is_mask
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, product, replaced
+from cupola.lower.tensor import Operand, Scalar, Tensor, product, replaced
 from cupola.lower.views import span, wrapped
 
 _COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -138,14 +138,6 @@ def diagonal_scatter(
     diagonal = {x.axis(rows): step + max(-offset, 0), x.axis(columns): step + max(offset, 0)}
     positions = [diagonal.get(axis) or next(others) for axis in range(x.rank)]
     return x.scatter(positions, out.cast(source))
-
-
-@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
-def max_unpool(out: Result, x: Tensor, index: Tensor, size: Shape, *_: object) -> Tensor:
-    outer = x.shape[: -len(size)]
-    flat = [*outer, product(x.shape[-len(size) :])]
-    zeros = x.builder.literal(0, x.dtype, [*outer, product(size)])
-    return zeros.scatter(index.reshape(flat).along(-1), x.reshape(flat)).reshape(out.shape)
 
 
 def _reduce(

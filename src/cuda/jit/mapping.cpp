@@ -171,7 +171,8 @@ std::vector<Mapping> in_stashes(const Program& program, const Workload& work, in
   const int64_t piece = piece_of(program, usual).value_or(kBurstBytes).evaluate(usual);
   const int side_by_side =
       power_of_two_over(kBurstBytes / (piece * size_of(program.code[loads[0]].dtype)), 8);
-  if (!work.has_long_rows() && !(work.is_large() && side_by_side > 1)) return {};
+  if (!work.has_long_rows() && !(work.is_large() && side_by_side > 1 && columns > kMostKept * 4))
+    return {};
   const int64_t row_bytes = stash_bytes(program, {.along_columns = true, .threads = 1});
   // Three blocks to a multiprocessor keep it loading while others compute, if there are so many.
   const int64_t ideal_bytes = std::clamp(work.rows * row_bytes / target.multiprocessors,

@@ -17,6 +17,9 @@ extern const Tactic kRelayedProduct, kRelayedSum;
 extern const Tactic kSplitProduct, kSplitReducedProduct;
 /// A depthwise convolution: alone, with the layer before or after it, and with both.
 extern const Tactic kDepthwise, kDepthwisePair, kInvertedResidual;
+/// Kernels on images of any layout: alone, and with the region that stores a view of the result.
+/// The longer stencil also takes a max pool with its indices.
+extern const Tactic kStencil, kLongerStencil, kSample, kViewedSample, kSeparable, kViewedSeparable;
 extern const Tactic kExcite, kSqueezeExcite;  ///< Two small layers, and a sum before them.
 /// Two large layers, and with them a gate's layer or a transposition.
 extern const Tactic kChain, kLongerChain;

@@ -12,6 +12,8 @@ namespace {
 
 /// A thread that gathers whole windows for the expansion keeps them in registers.
 constexpr int kMostGatheredChunks = 8;
+/// Along one axis. The kernel unrolls them all, so longer filters are left to the stencil.
+constexpr int kMostTaps = 9;
 
 struct Chain {
   DepthwiseWork work;
@@ -69,6 +71,7 @@ std::optional<Chain> find_chain(const Region& region, Emitter& emitter) {
       dtype == DType::f64 || planar->groups % chunk_of(dtype) != 0) {
     return std::nullopt;
   }
+  if (std::max(planar->down.taps, planar->along.taps) > kMostTaps) return std::nullopt;
 
   Builder& b = emitter.builder();
   const Shape& image = b.shape(planar->image);

@@ -77,7 +77,7 @@ std::optional<Product> find_pool(const Region& region, Emitter& emitter) {
   if (anchors.size() != 2 || !suits_any_atom(graph, anchors[0])) return std::nullopt;
   const Node& pool = graph[anchors[1]];
   const bool applies =
-      pool.op == Op::pool && parse_op(pool.text("combine")) == Op::max &&
+      pool.op == Op::pool && pool.text("combine") == "max" &&
       product_type(pool.type.dtype) == graph[anchors[0]].type.dtype &&
       size_of(pool.type.dtype) == size_of(graph[graph[anchors[0]].operands[0]].type.dtype) &&
       activation_ops(emitter, pool.operands[0], anchors[0]) &&

@@ -1,5 +1,5 @@
 // The generic tactic: one kernel printed from the region's scalar program. It is the right one for
-// pointwise work, reductions, pools, depthwise convolutions and matrix-vector products. For other
+// pointwise work, reductions and matrix-vector products. For other
 // anchors it is slow, and serves as the reference.
 
 #include <algorithm>
@@ -79,7 +79,9 @@ std::vector<Proposal> propose(const Problem& problem) {
   Emitter scratch(backend(), problem);
   const Program program = lower(arrange(problem.region, scratch).graph);
 
+  // Each tap of a `resample` also loads, and checks, a position and a weight for each axis.
   const auto products =
+      (problem.region.anchor(Op::resample) ? 8 : 1) *
       static_cast<double>((extent(program.row) * extent(program.column)).evaluate(problem.usual));
   const double arithmetic = problem.region.anchors().empty() ? 0
                                                              : products / kProductsPerMicrosecond /
