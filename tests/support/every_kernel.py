@@ -34,6 +34,10 @@ def attend_with_added_mask(x):
     return (x @ x.mT + x.new_full((2048, 2048), -1e4).triu(1)).softmax(-1) @ x
 
 
+def warp(x, grid):
+    return F.grid_sample(x, grid, align_corners=False)
+
+
 def persistent():
     """Layers whose kernels are persistent on Hopper, each with its inputs."""
     return [
@@ -53,6 +57,10 @@ def others():
         products.case(products.gate, 1),
         products.case(products.pooled_stem, 3),
         products.case(products.deep, 0),
+        (nn.Conv1d(64, 64, 15, groups=64), [randn(8, 64, 1000)]),
+        (nn.MaxPool2d(3, 2, return_indices=True), [randn(8, 32, 64, 64)]),
+        (nn.AdaptiveAvgPool2d(6), [randn(1, 512, 65, 65)]),
+        (warp, [randn(1, 3, 200, 200), randn(1, 200, 200, 2)]),
         (mlp(32, 64, 32), [randn(300, 32)]),
         (lambda x: (attend(x), attend(x.double())), [randn(1, 2, 40, 32)]),
         (attend_with_added_mask, [torch.empty(2, 16, 2048, 64)]),
