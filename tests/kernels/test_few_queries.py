@@ -39,6 +39,14 @@ def test_the_keys_are_split_and_the_merge_applies_a_gate(target, dtype):
     assert [kernel.tactic for kernel in compiled.report.kernels] == ["attention"] * 2 + gate
 
 
+def test_a_long_prompt_does_not_multiply_the_partial_results():
+    inputs = place(operands(2, 8192, 64, batch=1, heads=8, groups=2), "cpu", torch.float16)
+    shapes = (({2: Dim("t", min=1, max=8192)}, None, None),)
+    compiled = build(Function(grouped), inputs, target="sm_90", dynamic_shapes=shapes)
+    assert ("merge",) in [kernel.ops for kernel in compiled.report.kernels]
+    assert compiled.report.memory.activations < 2 * 8192 * 8 * 64 * 4
+
+
 def random_case(seed):
     """Each kind of mask comes up in turn."""
     draw = random.Random(seed)

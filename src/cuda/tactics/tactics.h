@@ -26,7 +26,7 @@ extern const Tactic kChain, kLongerChain;
 /// Attention: alone, and with the region that transposes or gates its result.
 extern const Tactic kAttention, kViewedAttention;
 extern const Tactic kAttentionProducts;  ///< For wide heads: a softmax between two library calls.
-extern const Tactic kForeign;  ///< A user's Triton kernel.
+extern const Tactic kForeign;            ///< A user's Triton kernel.
 extern const Tactic kCublasLt;
 extern const Tactic kCudnn;
 /// A recurrent layer: as a loop of cuBLASLt's products, and as one kernel that keeps its weights.

@@ -19,7 +19,7 @@
 //   kQueries          a block computes this many rows of a head's or a group's result,
 //   kColumns          and this many of its columns,
 //   kKeys             taking this many keys at a time
-//   kSplit            blocks take turns at the tiles of keys. See attention/partials.cuh.
+//   kSplit            at most this many blocks take turns at the tiles of keys.
 //   kRanged           whether a block keeps to a range of the keys. See attention/ranges.cuh.
 //   kThreads, Shared
 
@@ -60,6 +60,7 @@ struct Arguments {
   Mask<typename Config::Bias> bias;
 
   typename Config::Index batches, queries, keys, heads, heads_per_group;
+  typename Config::Index split;  ///< How many do at these sizes. See attention/partials.cuh.
   f64 scale, fill;
   Mask<KeyRange> ranges;  ///< Its queries are whole tiles.
 
@@ -106,13 +107,13 @@ struct Work {
 
   static CUPOLA_DEVICE u32 count(const Arguments<Config>& all) {
     return static_cast<u32>(all.batches) * (all.heads / kPacked) * row_tiles(all) * kParts *
-           Config::kSplit;
+           static_cast<u32>(all.split);
   }
 
   CUPOLA_DEVICE Work(const Arguments<Config>& all, u32 number) : arguments(all) {
     __builtin_assume(threadIdx.x < Config::kThreads);
-    rank = number % Config::kSplit;
-    number /= Config::kSplit;
+    rank = number % static_cast<u32>(all.split);
+    number /= static_cast<u32>(all.split);
     const u32 tiles = row_tiles(all);
     const u32 heads = all.heads / kPacked, block = number / (kParts > 0 ? kParts : 1);
     u32 tile = block % tiles, sequence = block / tiles;

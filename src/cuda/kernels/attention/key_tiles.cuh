@@ -15,7 +15,7 @@ namespace attention {
 template <class Config>
 class KeyTiles {
   using Index = typename Config::Index;
-  static constexpr int kKeys = Config::kKeys, kStride = kKeys * Config::kSplit;
+  static constexpr int kKeys = Config::kKeys;
   static constexpr int kScanned = 32;  ///< The tiles whose masks are read together.
 
  public:
@@ -30,20 +30,22 @@ class KeyTiles {
   /// call this, after the wait for the previous kernel.
   CUPOLA_DEVICE Index next() {
     if constexpr (Config::kSkips) {
-      for (; shown_ == 0; end_ += kScanned * kStride) {
+      for (; shown_ == 0; end_ += kScanned * stride()) {
         if (end_ >= work_.keys) return end_;
         shown_ = in_any_thread(scan());
       }
       const int tile = __ffs(shown_) - 1;
       shown_ &= shown_ - 1;
-      return end_ - (kScanned - tile) * kStride;
+      return end_ - (kScanned - tile) * stride();
     } else {
-      end_ += kStride;
-      return end_ - kStride;
+      end_ += stride();
+      return end_ - stride();
     }
   }
 
  private:
+  CUPOLA_DEVICE int stride() const { return kKeys * static_cast<int>(work_.arguments.split); }
+
   /// Bit i says whether any row sees one of this thread's keys in tile i from end_ on.
   CUPOLA_DEVICE u32 scan() const {
     const Mask<bool>& mask = work_.arguments.mask;
@@ -57,7 +59,7 @@ class KeyTiles {
         u8 flags[kScanned];
 #pragma unroll
         for (int i = 0; i < kScanned; ++i) {
-          const Index key = end_ + i * kStride;
+          const Index key = end_ + i * stride();
           flags[i] = key < work_.keys ? work_.template load_mask<u8>(mask, row, key, offset) : 0;
         }
 #pragma unroll

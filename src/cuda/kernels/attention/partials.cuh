@@ -1,7 +1,7 @@
 #pragma once
 
-// Where kSplit blocks share a row's keys, each leaves the attention over its own, with the peak and
-// the total of its softmax. A second kernel weighs those against each other in a fixed order.
+// Where several blocks share a row's keys, each leaves the attention over its own, with the peak
+// and the total of its softmax. A second kernel weighs those against each other in a fixed order.
 
 #include "attention/common.cuh"
 #include "core/pdl.cuh"
@@ -20,9 +20,10 @@ struct Partials {
   static constexpr int kSoftmax = (Config::kWidth + kWidth - 1) / kWidth * kWidth;
 
   Real* data;
+  Index split;
 
   CUPOLA_DEVICE Real* part(Index line, int rank) const {
-    return data + (i64{line} * Config::kSplit + rank) * (kSoftmax + kWidth);
+    return data + (i64{line} * split + rank) * (kSoftmax + kWidth);
   }
 
   CUPOLA_DEVICE void prefetch(Index, int, int) const {}
@@ -87,7 +88,7 @@ CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, Index batches, In
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     softmaxes[i] = {minus_infinity(), 0};
-    if (const int rank = i * kLanes + lane; rank < Config::kSplit) {
+    if (const int rank = i * kLanes + lane; rank < partials.split) {
       results[i] = load_run<kRun>(partials.part(line, rank) + run * kRun);
       softmaxes[i] = load_run<2>(partials.part(line, rank) + partials.kSoftmax);
     }

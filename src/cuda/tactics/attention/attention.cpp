@@ -153,7 +153,13 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   };
   const Masking masking = Masking::of(graph, node);
   const MaskLayouts masks{pass_mask(masking.mask), pass_mask(masking.bias)};
-  for (Expr size : {batches, queries, key[1], heads, heads / key[2]}) {
+  const AttentionResult result(emitter, anchor, t);
+  const Expr tiles = batches * (heads / t.packed) * ceil_div(queries * t.packed, t.queries) *
+                     ceil_div(width, t.columns);
+  std::optional<AttentionResult::Partials> partials;
+  if (t.split > 1) partials = result.allocate_partials(emitter, tiles, problem.usual);
+  const Expr split = partials ? partials->split : 1;
+  for (Expr size : {batches, queries, key[1], heads, heads / key[2], split}) {
     fields.push_back(text.size(size));
   }
   fields.push_back(spell(node.real("scale") / late_scale(graph, node, t.form)));
@@ -163,20 +169,15 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
         pass_tensor(text, find_ranges(emitter, node, t.queries), "attention::KeyRange", 2));
   }
   text.admit(queries * t.packed);
-  const AttentionResult result(emitter, anchor, t);
   print_config(text, node, t, masks, result);
 
   const std::string form = config.at("form");
   text.include(fmt::format("attention/{}.cuh", form));
-  const auto partials =
-      t.split > 1 ? std::optional(result.allocate_partials(emitter)) : std::nullopt;
   std::vector arguments{fmt::format("{{{}}}", fmt::join(fields, ", ")),
                         partials ? result.pass_partials(text, *partials) : result.print(text)};
   arguments.insert(arguments.end(), maps.begin(), maps.end());
 
-  Expr blocks = batches * (heads / t.packed) * ceil_div(queries * t.packed, t.queries) *
-                ceil_div(width, t.columns) * t.split;
-  if (t.form == Form::wgmma) blocks = text.persist({blocks}, problem.target);
+  const Expr blocks = t.form == Form::wgmma ? text.persist({tiles}, problem.target) : tiles * split;
   const Footprint footprint{
       .threads = t.threads(),
       .shared_bytes = t.shared(dtype, static_cast<int>(key[3].value())).bytes(),

@@ -71,18 +71,22 @@ std::string AttentionResult::print(Instantiation& text) const {
   return fmt::format("attention::Dense<Config>{{{}, {}}}", data, text.size(type_.shape[2]));
 }
 
-Operand AttentionResult::allocate_partials(Emitter& emitter) const {
+AttentionResult::Partials AttentionResult::allocate_partials(Emitter& emitter, Expr tiles,
+                                                             const Bindings& usual) const {
+  const Expr blocks = tiles.evaluate(usual) * tiling_.split;
+  const Expr split = min(max(blocks / max(tiles, 1), 1), tiling_.split);
+  const Expr parts = min(lines() * tiling_.split, max(lines(), blocks * tiling_.queries));
   const Expr part = round_up(type_.shape[3], kRun) + kRun;
-  return emitter.scratch(lines() * tiling_.split * part * size_of(compute_type(type_.dtype)));
+  return {emitter.scratch(parts * part * size_of(compute_type(type_.dtype))), split};
 }
 
-std::string AttentionResult::pass_partials(Instantiation& text, Operand partials) const {
+std::string AttentionResult::pass_partials(Instantiation& text, const Partials& partials) const {
   text.admit(lines());
-  return fmt::format("attention::Partials<Config>{{{}}}",
-                     text.pointer(format_as(compute_type(type_.dtype)), partials));
+  const std::string data = text.pointer(format_as(compute_type(type_.dtype)), partials.data);
+  return fmt::format("attention::Partials<Config>{{{}, {}}}", data, text.size(partials.split));
 }
 
-void AttentionResult::merge(Emitter& emitter, Operand partials,
+void AttentionResult::merge(Emitter& emitter, const Partials& partials,
                             std::vector<Constant> constants) const {
   constexpr int kThreads = 128, kPartsEach = 4;
   const int lanes =

@@ -25,11 +25,18 @@ class AttentionResult {
   /// The epilogue that stores it.
   std::string print(Instantiation& text) const;
 
-  /// For a split of the keys: room for kernels/attention/partials.cuh's Partials, those as an
-  /// argument, and the kernel that merges them, whose Config also gets `constants`.
-  Operand allocate_partials(Emitter& emitter) const;
-  std::string pass_partials(Instantiation& text, Operand partials) const;
-  void merge(Emitter& emitter, Operand partials, std::vector<Constant> constants) const;
+  /// As in kernels/attention/partials.cuh.
+  struct Partials {
+    Operand data;
+    Expr split;
+  };
+  /// For an attention of `tiles`. Where they are more than `usual`, fewer blocks split the keys, as
+  /// the GPU is full anyway. So a long prompt's partials are not the tiling's split times its
+  /// result.
+  Partials allocate_partials(Emitter& emitter, Expr tiles, const Bindings& usual) const;
+  std::string pass_partials(Instantiation& text, const Partials& partials) const;
+  /// Adds the kernel that merges them, whose Config also gets `constants`.
+  void merge(Emitter& emitter, const Partials& partials, std::vector<Constant> constants) const;
 
  private:
   [[nodiscard]] Expr lines() const { return type_.shape[0] * type_.shape[1] * type_.shape[2]; }
