@@ -25,7 +25,8 @@ class Complex:
 
     @staticmethod
     def of_pairs(x: Tensor) -> "Complex":
-        return Complex(*(x.slice(-1, index, 1).squeeze(-1) for index in (0, 1)), x)
+        real, imag = (x.slice(-1, index, 1).squeeze(-1) for index in (0, 1))
+        return Complex(real, imag, x)
 
     def pairs(self) -> Tensor:
         """With the parts along a last axis. If they came from such a tensor, it is that one."""

@@ -27,7 +27,7 @@ int units_for(const RecurrentLayer& layer, int blocks) {
 /// throughput, does not describe. The figures are an H100's.
 double cycles_a_step(const RecurrentLayer& layer, const RecurrentTiling& t, const RecurrentBlock& b,
                      const Rates& rates) {
-  const double warps = t.down * t.along, passes = t.batch / b.at_once;
+  const double warps = t.down * t.along, passes = divide_up(t.batch, b.at_once);
   const double slabs = warps * b.tiles * passes;  // For each span.
   const double slab_flops = 2. * 16 * kSpanBytes / static_cast<double>(size_of(layer.dtype));
   const double groups = divide_up(b.at_once, 8);
