@@ -142,11 +142,10 @@ Graph fold_scales(const Graph& graph, const PassContext& context) {
     const bool is_exact = !affine.scale && (affine.shift == affine.own_bias || !is_half(stored));
 
     Value result = affine.layer;
-    if (is_integer_layer(graph, graph[found->second.layer])) {
-      result = with_vector(b, Op::mul, result, affine.scale);
-    } else if (is_exact || assume(b, context, folds_well(b, affine, stored))) {
+    const bool has_floats = !is_integer_layer(graph, graph[found->second.layer]);
+    if (has_floats && (is_exact || assume(b, context, folds_well(b, affine, stored)))) {
       if (affine.scale) result = scaled_layer(b, b[affine.layer], *affine.scale);
-    } else if (is_half(stored)) {
+    } else if (has_floats && is_half(stored)) {
       return std::nullopt;  // Each step then stays, with the rounding that it has in eager.
     } else {
       result = with_vector(b, Op::mul, result, affine.scale);
