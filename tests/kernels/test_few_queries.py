@@ -39,6 +39,16 @@ def test_the_keys_are_split_and_the_merge_applies_a_gate(target, dtype):
     assert [kernel.tactic for kernel in compiled.report.kernels] == ["attention"] * 2 + gate
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_cache_of_unbounded_length_compiles(dtype):
+    inputs = (*operands(1, 4096, 64, batch=1, heads=8, groups=2), stretches((0, 9), keys=4096))
+    keys = Dim("keys")
+    shapes = ((None, {2: keys}, {2: keys}, {3: keys}),)
+    inputs = place(inputs, "cpu", dtype)
+    compiled = build(Function(grouped), inputs, target="sm_80", dynamic_shapes=shapes)
+    assert ("merge",) in [kernel.ops for kernel in compiled.report.kernels]
+
+
 def test_a_long_prompt_does_not_multiply_the_partial_results():
     inputs = place(operands(2, 8192, 64, batch=1, heads=8, groups=2), "cpu", torch.float16)
     shapes = (({2: Dim("t", min=1, max=8192)}, None, None),)

@@ -59,9 +59,11 @@ struct Dense {
 
 /// The second kernel, in which kLanes adjacent lanes share the parts of a run of the result. Config
 /// also has Element, Index, kWidth, kSplit, kLateScale, kHeadsOutside and kThreads.
-template <class Config, class Epilogue, class Index = typename Config::Index>
-CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, Index batches, Index queries,
-                         Index heads, bool is_safe, Epilogue epilogue) {
+template <class Config, class Epilogue>
+CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, typename Config::Index batches,
+                         typename Config::Index queries, typename Config::Index heads, bool is_safe,
+                         Epilogue epilogue) {
+  using Index = typename Config::Index;
   using Real = typename Partials<Config>::Real;
   constexpr int kLanes = Config::kLanes, kEach = (Config::kSplit + kLanes - 1) / kLanes;
   constexpr int kRun = Epilogue::kWidth, kRuns = Config::kWidth / kRun;
