@@ -53,6 +53,15 @@ def test_a_spectrogram_and_back_over_a_dynamic_length(device):
         assert_matches(compiled, model, [randn(2, length, device=device), window])
 
 
+def test_windows_add_up_with_no_scatter(device):
+    def function(x):
+        forms = [(1, 5, 2), (-1, 2, 3), (0, 3, 1), (1, 4, 4)]
+        return [torch.ops.aten.unfold_backward(x.unfold(*f).sin(), x.shape, *f) for f in forms]
+
+    compiled = check(function, [randn(3, 14, 7)], device)
+    assert not any("scatter" in kernel.ops for kernel in compiled.report.kernels)
+
+
 @pytest.mark.parametrize("lengths", [(1024,), (37,), (74,), (6, 148), (5, 3, 37)], ids=str)
 def test_a_transform_to_real_numbers_ignores_what_cannot_be_real(lengths, device):
     """Eager does so only on the CPU."""

@@ -16,6 +16,25 @@ def unfold(out: Result, x: Tensor, axis: int, size: Extent, step: Extent) -> Ten
     return _windows(x, x.axis(axis), size, step).move_axis(x.axis(axis) + 1, -1)
 
 
+@lowers(aten.unfold_backward.default)
+def overlap_add(out: Result, x: Tensor, _: object, axis: int, size: Extent, step: Extent) -> Tensor:
+    """Each element sums the windows that cover it, as in `istft`. Nothing is scattered."""
+    if not isinstance(step, int):
+        raise UnsupportedError("a dynamic step")
+    if not out.shape:
+        return x.reshape([])
+    axis %= len(out.shape)
+    count, pieces = x.shape[axis], (size + step - 1) // step
+    length = count + pieces - 1
+    x = x.move_axis(axis, -2).pad(-1, 0, pieces * step).split_axis(-1, pieces, step)
+    # With a row for each piece of the windows, shorter rows put each one further on than the last.
+    others = x.shape[:-3]
+    x = x.transpose(-3, -2).pad(-2, 0, length + 1).reshape([*others, pieces * (length + 1), step])
+    x = x.slice(-2, 0, pieces * length).reshape([*others, pieces, length * step])
+    x = x.reduce("add", x.axes(-2)).squeeze(-2).pad(-1, 0, out.shape[axis])
+    return x.move_axis(-1, axis).broadcast(out.shape)
+
+
 @lowers(aten.im2col.default)
 def im2col(out: Result, x: Tensor, *geometry: Sequence[int]) -> Tensor:
     """Makes [..., C, rows, R, columns, S] of the image, and moves the taps beside the channels."""
