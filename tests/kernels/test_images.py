@@ -57,6 +57,7 @@ def shrink(x):
 
 ALONE = {
     "long filter": ("stencil", lambda: depthwise(1, 64, 31), [(4, 64, 500)]),
+    "large filter": ("stencil", lambda: images.Laid(depthwise(2, 32, 31), 1, 1), [(8, 56, 56, 32)]),
     "odd channels": ("stencil", lambda: depthwise(2, 58, 3), [(8, 58, 56, 56)]),
     "narrow groups": ("stencil", lambda: depthwise(2, 64, 3, groups=16), [(8, 64, 56, 56)]),
     "volume": ("stencil", lambda: images.Laid(depthwise(3, 24, 3), 1, 1), [(2, 8, 28, 28, 24)]),

@@ -3,25 +3,22 @@
 #include <algorithm>
 
 #include "cuda/backend.h"
+#include "cuda/tactics/common/narrow_groups.h"
 #include "cuda/tactics/image/stencil_tiling.h"
 #include "cuda/tactics/tactics.h"
 
 namespace cupola::cuda {
 namespace {
 
-/// Tensor cores win on a group with more weights a tap than this, if they can take it.
-constexpr int64_t kMostGroupWeights = 64;
-
 /// Sets the channels of a group. False if other tactics suit them better.
 bool find_groups(const Graph& graph, const Node& convolution, Stencil& stencil) {
   const Shape& filter = graph[convolution.operands[1]].type.shape;
   const int64_t groups = convolution.integer("groups");
   if (!std::ranges::all_of(filter, &Expr::is_constant)) return false;
-  const int64_t inputs = filter.back().value(), outputs = filter[0].value() / groups;
-  stencil.group_inputs = static_cast<int>(inputs);
-  stencil.group_outputs = static_cast<int>(outputs);
+  stencil.group_inputs = static_cast<int>(filter.back().value());
+  stencil.group_outputs = static_cast<int>(filter[0].value() / groups);
   const bool is_pointwise = element_count(filter) == filter[0] * filter.back();
-  return (groups > 1 || !is_pointwise) && (inputs * outputs <= kMostGroupWeights || outputs < 4);
+  return (groups > 1 || !is_pointwise) && has_narrow_groups(graph, convolution);
 }
 
 /// The region's only pool or convolution, or the `argmax` of a max pool with indices.

@@ -3,6 +3,8 @@
 //   input_unit  what the input's channels are padded to a multiple of
 //   output_unit the same for the output's
 
+#include "cuda/hardware.h"
+#include "cuda/tactics/common/narrow_groups.h"
 #include "cuda/tactics/library/epilogue.h"
 #include "cuda/tactics/library/proposals.h"
 #include "cuda/tactics/tactics.h"
@@ -62,7 +64,17 @@ std::vector<Proposal> propose(const Problem& problem) {
       }
     }
   }
-  return propose_forms(problem, kCudnn, {CudnnCall::kKind, suggest_engines, is_aligned}, forms);
+  std::vector<Proposal> proposals =
+      propose_forms(problem, kCudnn, {CudnnCall::kKind, suggest_engines, is_aligned}, forms);
+  if (!has_narrow_groups(graph, node)) return proposals;
+
+  // Those estimates count on tensor cores, and would make every other tactic look hopeless.
+  constexpr double kShareOfPeak = 0.3;  // Of plain multiply-adds, at best.
+  const Rates& rates = hardware_of(problem.target).rates;
+  const auto flops = static_cast<double>(flop_count(graph, node).evaluate(problem.usual));
+  const double rate = kShareOfPeak * rates.f32 * rates.megahertz * problem.target.multiprocessors;
+  for (Proposal& proposal : proposals) proposal.microseconds += flops / rate;
+  return proposals;
 }
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
