@@ -1,0 +1,37 @@
+#pragma once
+
+// What a tiling of an attention needs of a multiprocessor, and what it costs.
+
+#include "cuda/tactics/attention/tiling.h"
+#include "cuda/tactics/common/factors.h"
+
+namespace cupola::cuda {
+
+inline int whole_units(int64_t size, int unit) {
+  return static_cast<int>(tiles_over(size, unit) * unit);
+}
+
+/// An attention at its usual sizes, and what all of its tilings have in common.
+struct AttentionSizes {
+  static constexpr int kWarpgroupQueries = 64, kMostResident = 4;
+  /// Up to this many keys, one more trip to memory costs more than skipping or splitting saves.
+  static constexpr int kFewKeys = 256;
+
+  AttentionSizes(const Problem& problem, const Node& node, const MaskLayouts& layouts);
+
+  [[nodiscard]] int64_t tiles(const AttentionTiling& t) const;
+  /// Whether a block fits. If so, this settles how many share a multiprocessor.
+  bool fit(AttentionTiling& t, const Target& target) const;
+  /// With wgmma a tile is one warpgroup's, and otherwise a block's.
+  [[nodiscard]] Counts counts(const AttentionTiling& t) const;
+
+  DType dtype;
+  MaskLayouts masks;
+  int64_t sequences, queries, keys, width;
+  int depth, packed = 1;
+  bool is_causal, skips, ranged;
+  /// Roughly what is copied for the tensor cores, if heads are not whole chunks.
+  double padded_bytes = 0;
+};
+
+}  // namespace cupola::cuda
