@@ -134,6 +134,17 @@ def test_images_of_any_size(channels_last, device):
         assert_matches(compiled, model, [randn(shape(*sizes), device=device)], precision="fp32")
 
 
+def test_a_batch_with_no_bound_takes_positions_of_64_bits(device):
+    def layers(m, x):
+        found = F.max_pool2d(x, 7, 1, 3, return_indices=True)
+        return m.filter(x), *found, shrink(x), warp(x, x[:, :2].movedim(1, -1).tanh())
+
+    model, x = Parts(layers, filter=depthwise(2, 3, 7)).to(device), randn(3, 3, 40, 48).to(device)
+    options = {"dynamic_shapes": {"args": ({0: torch.export.Dim("batch")},)}, "precision": "fp32"}
+    compiled = build(model, [x], optimization_level=1, **options)
+    assert_matches(compiled, model, [x[:2]], precision="fp32")
+
+
 def test_a_nan_or_an_infinity_reaches_only_the_windows_that_hold_it(device):
     def layers(m, x):
         return m.filter(x), F.max_pool2d(x, 9, 1, 4), F.avg_pool2d(x, 9, 2, 4), shrink(x)
