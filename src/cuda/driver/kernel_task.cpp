@@ -25,12 +25,11 @@ std::optional<int64_t> argument_of(const Json& argument, const std::string& entr
   return size;
 }
 
-/// Our own kernels take their operands and then their sizes. Any other lists its arguments.
+/// Our own kernels list only their sizes. Any other lists its pointers too.
 std::vector<std::optional<int64_t>> arguments_of(const Step& step, const Bindings& sizes) {
   const Json& parameters = step.parameters;
   std::vector<std::optional<int64_t>> arguments;
   if (!parameters.contains("arguments")) {
-    arguments.resize(step.operands.size());
     for (Expr size : parameters.at("sizes").get<Shape>())
       arguments.emplace_back(size.evaluate(sizes));
     return arguments;
@@ -152,8 +151,13 @@ CUDA_KERNEL_NODE_PARAMS KernelTask::node(std::span<void* const> operands,
   maps.resize(maps_.size());
   mapped.resize(maps_.size());
   follow(operands, arguments);
-  table.reserve(arguments_.size() + maps.size());
+  table.reserve(operands.size() + arguments_.size() + maps.size());
+  // Operands that the step does not list come first. The driver's own steps name none at all.
+  const auto listed = std::ranges::count_if(arguments_, std::logical_not());
   void* const* operand = operands.data();
+  while (operand != operands.data() + operands.size() - listed) {
+    table.push_back(const_cast<void**>(operand++));
+  }
   for (const std::optional<int64_t>& scalar : arguments_) {
     table.push_back(const_cast<void*>(scalar ? static_cast<const void*>(&*scalar) : operand++));
   }
