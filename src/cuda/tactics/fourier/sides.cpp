@@ -103,8 +103,8 @@ std::optional<Side> Side::after(const Emitter& emitter, Value transform, const V
     const Instruction& x = program.code[i];
     const Expr part = substitute(x.position, origin);
     if ((part != 0 && part != 1) || !x.guards.empty()) return std::nullopt;
-    if (std::exchange(real, x.position - part).value_or(x.position - part) != *real)
-      return std::nullopt;
+    if (real && *real != x.position - part) return std::nullopt;
+    real = x.position - part;
     side.supplied_[i] = fmt::format("parts[{}]", part);
   }
   const Shape numbers(result.begin(), result.end() - 1);

@@ -130,8 +130,12 @@ void emit(const Pass& pass, Emitter& emitter) {
 template <class Visit>
 bool for_each_pass(const Region& region, Emitter& emitter, const Visit& visit) {
   const Value anchor = region.anchors()[0];
-  // A gather's two loads, and its check of the index, would hold up each point in turn.
-  const auto is_gather = [&](Value value) { return emitter.graph()[value].op == Op::gather; };
+  // A gather's two loads, and its check of the index, would hold up each point in turn. So it is
+  // stored first, in the order of axes that is then read.
+  const auto is_gather = [&](Value value) {
+    const auto reorders = [](const Node& x) { return x.op == Op::permute || x.op == Op::reshape; };
+    return emitter.graph()[look_through(emitter.graph(), value, reorders)].op == Op::gather;
+  };
   const auto is_leaf = [&](Value value) {
     return is_gather(value) || emitter.graph()[value].op == Op::input;
   };
