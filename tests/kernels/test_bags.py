@@ -141,7 +141,7 @@ def test_ids_and_bags_that_depend_on_data(device):
 )
 def test_an_id_or_offset_out_of_range_is_reported(device, ids, offsets):
     inputs = place((torch.tensor(ids), torch.tensor(offsets)), device)
-    compiled = build(nn.EmbeddingBag(4, 3).to(device), inputs)
+    compiled = build(nn.EmbeddingBag(4, 3).to(device), [torch.zeros_like(x) for x in inputs])
     with pytest.raises(cupola.InputError, match="out of range"):
         for _ in range(2):  # A GPU may report it only at the next call.
             assert compiled(*inputs).isnan().any()
