@@ -23,6 +23,7 @@ class FmaForm {
   static constexpr int kColumns = Config::kColumns, kDepthStep = Config::kDepthStep;
   static constexpr int kLanes = 16, kTeams = Config::kThreads / kLanes;
   static constexpr int kChunk = kChunkElements<Real>;
+  static constexpr bool kQueriesStay = Config::kDepth <= kDepthStep;
 
   // One lane's share. Its columns come in adjacent pairs.
   static constexpr int kLaneRows = kQueries / kTeams, kLaneKeys = kKeys / kLanes;
@@ -50,6 +51,12 @@ class FmaForm {
     let_next_kernel_start();
     work_.keep_to_range();
     KeyTiles<Config> tiles(work_, shared_);
+    const auto load_queries = [&](int d) {
+      load<kDepthStep>(
+          shared_.queries, [&](int i) { return work_.query(i) + d; }, work_.rows,
+          Config::kDepth - d);
+    };
+    if constexpr (kQueriesStay) load_queries(0);
     for (Index key; (key = tiles.next()) < work_.keys;) {
       const int keys = work_.keys_from(key);
       const auto key_at = [&](int i) { return work_.key(key) + i * arguments.key.token_stride; };
@@ -59,9 +66,7 @@ class FmaForm {
       Scores scores = {};
 #pragma unroll 1
       for (int d = 0; d < Config::kDepth; d += kDepthStep) {
-        load<kDepthStep>(
-            shared_.queries, [&](int i) { return work_.query(i) + d; }, work_.rows,
-            Config::kDepth - d);
+        if constexpr (!kQueriesStay) load_queries(d);
         load<kDepthStep>(
             shared_.keys, [&](int i) { return key_at(i) + d; }, keys, Config::kDepth - d);
         __syncthreads();

@@ -169,11 +169,12 @@ SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
   const SharedArray shown{"shown", {"u32", 4}, skips ? threads() / 32 : 0};
   if (form == Form::fma) {
     const int chunk = kChunkBytes / real.bytes;
-    const SharedArrays factors{{"queries", real, queries, depth_step + chunk},
-                               {"keys", real, keys, depth_step + chunk}};
-    return {{SharedArray{"weights", real, queries, keys + chunk}, shown},
-            factors,
-            {SharedArray{"values", real, keys, columns}}};
+    SharedArrays kept{{"weights", real, queries, keys + chunk}, shown};
+    SharedArrays factors{{"keys", real, keys, depth_step + chunk}};
+    // Queries of a single step are loaded once.
+    (depth <= depth_step ? kept : factors)
+        .emplace_back("queries", real, queries, depth_step + chunk);
+    return {kept, factors, {SharedArray{"values", real, keys, columns}}};
   }
   depth = whole_units(depth, atom_for(dtype)->depth);
   const SharedArrays operands{{"queries", Type::tile(dtype, queries, depth)},
