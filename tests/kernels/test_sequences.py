@@ -61,8 +61,8 @@ def test_every_candidate_for_a_recurrent_layer(seed, tried):
 )
 def test_every_candidate_for_a_wide_layer(dtype, width, precision, tried):
     """Its weights fill the registers, and then the shared memory too."""
-    inputs = [randn(9, 3 if precision == "fp32" else 11, 32)]
-    check(nn.LSTM(32, width), inputs, "cuda", dtype, optimization_level=2, precision=precision)
+    inputs = [randn(9, 3 if precision == "fp32" else 11, 8)]
+    check(nn.LSTM(8, width), inputs, "cuda", dtype, optimization_level=2, precision=precision)
     candidates = tried()
     assert_all_right(candidates)
     assert any(

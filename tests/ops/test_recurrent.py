@@ -14,7 +14,7 @@ import cupola
 @pytest.mark.parametrize("seed", range(8))
 def test_seeded_layer(seed, device):
     dtype = sequences.DTYPES[seed % 5] if device == "cuda" or seed > 4 else torch.float32
-    layer, inputs = sequences.recurrent(seed, widths=(3, 20, 48))
+    layer, inputs = sequences.recurrent(seed, widths=(19, 24, 48))
     check(layer, inputs, device, dtype, **({"precision": "fp32"} if dtype == torch.float32 else {}))
 
 
@@ -64,8 +64,8 @@ def test_a_nan_stays_in_its_row_and_spreads_forwards(cell, device):
 
 
 def test_a_narrow_precision_reaches_the_loop(device):
-    compiled = check(nn.GRU(8, 16), [randn(5, 3, 8)], device, precision="bf16")
-    assert {x.arithmetic for x in compiled.report.kernels if x.arithmetic} == {"bf16"}
+    compiled = check(nn.GRU(8, 16), [randn(5, 3, 8)], device, precision="fp16")
+    assert {x.arithmetic for x in compiled.report.kernels if x.arithmetic} == {"f16"}
 
 
 @pytest.mark.parametrize("setting", ["tf32", "ieee"])

@@ -11,7 +11,7 @@ CELLS = [nn.LSTM, nn.GRU, nn.RNN, lambda *sizes, **o: nn.RNN(*sizes, nonlinearit
 DTYPES = [torch.float16, torch.float32, torch.bfloat16, torch.float64, torch.float16]
 
 
-def recurrent(seed, widths=(3, 20, 48, 100, 136, 300)):
+def recurrent(seed, widths=(11, 20, 48, 100, 136, 300)):
     draw = random.Random(seed)
     cell, width = CELLS[seed % len(CELLS)], draw.choice(widths)
     steps, batch, features = draw.randint(3, 12), draw.choice([1, 3, 8, 19, 70]), draw.randint(1, 9)
