@@ -25,6 +25,16 @@ std::optional<Value> without_empty_operands(Builder& b, const Node& node) {
   // Every index is a fault, to be reported.
   if (node.op == Op::gather || node.op == Op::bag) return std::nullopt;
   if (node.op == Op::scatter) return node.operands[0];
+  if (node.op == Op::attention && !is_empty(b.type(node.operands[2]))) {
+    // Queries and keys of no depth have products of zero, which still weigh the values.
+    Values operands = node.operands;
+    for (Value& heads : std::span(operands).first(2)) {
+      Type type = b.type(heads);
+      type.shape[3] = 1;
+      heads = b.literal(0, type);
+    }
+    return b.clone(node, operands);
+  }
   if (!node.attributes.contains("combine")) return b.literal(0, node.type);
   if (node.text("combine") == "argmax") return b.literal(-1, node.type);
   const Scalar start = identity(parse_op(node.text("combine")), node.type.dtype);

@@ -73,6 +73,10 @@ def test_no_keys(device):
     check(attend, operands(5, 0, 16), device, torch.float16)
 
 
+def test_no_depth_attends_evenly(device):
+    check(attend, operands(5, 7, 0, width=4), device)
+
+
 def test_dynamic_lengths_and_repeatable_bits(device):
     def inputs(batch, queries, keys):
         mask = torch.rand(batch, 1, queries, keys) < 0.8
