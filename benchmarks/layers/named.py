@@ -129,7 +129,8 @@ LAYERS: dict[str, Callable[[], Layer]] = {
     "adaptive_pool_uneven": lambda: layer(nn.AdaptiveAvgPool2d(6), half(4, 2048, 65, 65)),
     "max_pool_13": lambda: layer(nn.MaxPool2d(13, 1, 6), half(16, 512, 40, 40)),
     "max_pool_indices": lambda: case(
-        lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), half(8, 64, 256, 256)
+        lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), (2, 2)),
+        half(8, 64, 256, 256),
     ),
     "unfold_fold": lambda: case(
         lambda x: F.fold(

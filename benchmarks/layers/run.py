@@ -36,6 +36,10 @@ def make(name: str, device: str) -> tuple[Layer, Record]:
     return (module, inputs), {"drawn": ", ".join([f"{dtype} {shape}", *draw.words])}
 
 
+def _name_of(device: str) -> str:
+    return torch.cuda.get_device_name() if device == "cuda" else device
+
+
 @torch.no_grad()
 def _work(names: Sequence[str], device: str, parent: Connection) -> None:
     def fail(name: str, error: Exception) -> None:
@@ -53,7 +57,7 @@ def _work(names: Sequence[str], device: str, parent: Connection) -> None:
     with machine_lock(fcntl.LOCK_EX):
         for name, (built, notes) in ready.items():
             try:
-                parent.send((name, built.record() | notes))
+                parent.send((name, built.record() | notes | {"device": _name_of(device)}))
             except Exception as error:
                 fail(name, error)
         leave(0)
@@ -94,7 +98,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--output", type=Path, metavar="JSON", help="a file to merge into")
     arguments = parser.parse_args(argv)
 
-    seeds, names = range(arguments.seed, arguments.seed + max(arguments.sweep, 1)), []
+    seeds = range(arguments.seed, arguments.seed + max(arguments.sweep, 1))
+    names: list[str] = []
     for name in arguments.names or (FAMILIES if arguments.sweep else LAYERS):
         if name not in LAYERS and name.partition("/")[0] not in FAMILIES:
             parser.error(f"{name!r} is none of {', '.join([*LAYERS, *FAMILIES])}")

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -67,7 +68,8 @@ def _for(x: Tensor, name: str, owner: object = nn) -> Any:
 
 @family
 def activation(d: Draw) -> Layer:
-    return case(d.one(F.gelu, F.silu, F.mish, F.softplus, F.elu, F.glu), d.noise(-1, d.features()))
+    function: Any = d.one(F.gelu, F.silu, F.mish, F.softplus, F.elu, F.glu)
+    return case(function, d.noise(-1, d.features()))
 
 
 @family
@@ -294,7 +296,7 @@ def attention(d: Draw) -> Layer:
     causal = queries == keys and d.one(False, True)
     batch = max(d.elements // (keys * heads * max(size, queries // 8)), 1)
     q, k, v = (d.noise(batch, heads, length, size) for length in (queries, keys, keys))
-    return case(lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal), q, k, v)
+    return case(partial(F.scaled_dot_product_attention, is_causal=causal), q, k, v)
 
 
 @family
