@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "ir/analysis.h"
 #include "ir/rewrite.h"
@@ -68,6 +69,15 @@ class Sinker {
     return varies_[value] && b_[value].op != Op::input && b_[value].op != Op::broadcast;
   }
 
+  [[nodiscard]] bool follows_from(Value value, Value earlier) const {
+    std::set<Value> following{earlier};
+    const auto follows = [&](Value operand) { return following.contains(operand); };
+    for (Value next = earlier + 1; next <= value; ++next) {
+      if (std::ranges::any_of(b_[next].operands, follows)) following.insert(next);
+    }
+    return value > earlier && follows(value);
+  }
+
   /// The view on the operand computed last, whose layout the node should adopt, if it has one.
   const Node* leading_view(const Node& node) {
     Value latest = -1;
@@ -84,8 +94,7 @@ class Sinker {
     // kernel.
     const auto is_later_statistic = [&](Value operand) {
       const Node& spread = b_[operand];
-      return spread.op == Op::broadcast && spread.operands[0] > latest &&
-             is_computed(spread.operands[0]);
+      return spread.op == Op::broadcast && follows_from(spread.operands[0], latest);
     };
     const bool only_regroups = view && view->op == Op::reshape && view->operands[0] == latest;
     return only_regroups && std::ranges::any_of(node.operands, is_later_statistic) ? nullptr : view;
