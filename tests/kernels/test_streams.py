@@ -67,7 +67,8 @@ def test_a_large_layer_is_one_persistent_kernel(family, seed, tactic, sources):
 
 @pytest.mark.parametrize("target", ["sm_89"])
 def test_a_deep_layer_is_pipelined_without_tma(target, sources):
-    assert compile_for(target, streams.matmul, 9) == ["product"]
+    """It has a residual. With no work around it, the estimates would leave it to the library."""
+    assert compile_for(target, streams.matmul, 11) == ["product"]
     assert "kPipelined = true" in sources()
 
 
