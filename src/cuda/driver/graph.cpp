@@ -142,16 +142,11 @@ class GraphRecording final : public Recording {
 
   /// A copy of the graph, on the addresses that it was recorded with.
   void add_to_capture(CUstream stream) const {
-    CUstreamCaptureStatus status{};
-    CUgraph outer = nullptr;
-    const CUgraphNode* nodes = nullptr;
-    const CUgraphEdgeData* edges = nullptr;
-    size_t count = 0;
-    CUPOLA_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, &outer, &nodes, &edges, &count);
-    CUgraphNode child = nullptr;
-    CUPOLA_CU(cuGraphAddChildGraphNode, &child, outer, nodes, count, graph_);
-    CUPOLA_CU(cuStreamUpdateCaptureDependencies, stream, &child, nullptr, 1,
-              CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+    extend_capture(stream, [&](CUgraph outer, std::span<const CUgraphNode> after) {
+      CUgraphNode child = nullptr;
+      CUPOLA_CU(cuGraphAddChildGraphNode, &child, outer, after.data(), after.size(), graph_);
+      return child;
+    });
   }
 
   Gpu& gpu_;
@@ -228,6 +223,19 @@ std::vector<Pieces::Piece> pieces_of(Gpu& gpu, std::span<const Launch> launches,
 }
 
 }  // namespace
+
+void extend_capture(CUstream stream, const AddNodes& add_nodes) {
+  CUstreamCaptureStatus status{};
+  CUgraph graph = nullptr;
+  const CUgraphNode* nodes = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  size_t count = 0;
+  CUPOLA_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, &graph, &nodes, &edges, &count);
+  const std::vector<CUgraphNode> after(nodes, nodes + count);
+  CUgraphNode last = add_nodes(graph, after);
+  CUPOLA_CU(cuStreamUpdateCaptureDependencies, stream, &last, nullptr, 1,
+            CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+}
 
 std::unique_ptr<Recording> record_graph(Gpu& gpu, const std::vector<Launch>& launches,
                                         const Waits& waits, const CaptureStream& with_stream) {

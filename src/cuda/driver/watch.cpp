@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "base/check.h"
+#include "cuda/driver/graph.h"
 #include "cuda/driver/kernel_task.h"
 
 namespace cupola::cuda {
@@ -91,16 +92,7 @@ class Watch final : public Recording {
 
   /// The caller's own graph then follows the weights too, each time that it is replayed.
   void add_to_capture(CUstream stream) const {
-    CUstreamCaptureStatus status{};
-    CUgraph graph = nullptr;
-    const CUgraphNode* nodes = nullptr;
-    const CUgraphEdgeData* edges = nullptr;
-    size_t count = 0;
-    CUPOLA_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, &graph, &nodes, &edges, &count);
-    const std::vector<CUgraphNode> after(nodes, nodes + count);
-    CUgraphNode last = add_nodes(graph, after);
-    CUPOLA_CU(cuStreamUpdateCaptureDependencies, stream, &last, nullptr, 1,
-              CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+    extend_capture(stream, std::bind_front(&Watch::add_nodes, this));
   }
 
   /// Gives the conditional node, which is the last.
