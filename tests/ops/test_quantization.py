@@ -153,3 +153,11 @@ def test_modelopt_fp8_is_refused_by_name(modelopt_op):
     model = Function(lambda x, amax: modelopt_op[1](x, amax, 8, 4, False, False))
     with pytest.raises(cupola.UnsupportedError, match="such as FP8"):
         build(model, [randn(4), torch.tensor(1.0)])
+
+
+def test_an_integer_product_that_names_its_result_s_dtype():
+    def product(a, b):
+        return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, a, b)
+
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(24, 32), (32, 16)])
+    assert torch.equal(build(Function(product), [a, b])(a, b), a.int() @ b.int())

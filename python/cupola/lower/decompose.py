@@ -65,7 +65,19 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
         cause = _shared_buffers(program) or brief(error)
         raise CaptureError(f"PyTorch cannot decompose the model: {cause}") from None
     triton_calls.check_decomposed(program.graph_module)
+    _name_integer_products(program.graph_module)
     return program
+
+
+def _name_integer_products(module: fx.GraphModule) -> None:
+    """On a GPU, torchao spells `_int_mm` as a higher-order op, which PyTorch leaves as it is."""
+    for node in module.graph.nodes:
+        is_widened = str(node.target) == "out_dtype"
+        if is_widened and node.args[:2] == (torch.ops.aten.mm.default, torch.int32):
+            factors = node.args[2:]
+            if all(factor.meta["val"].dtype == torch.int8 for factor in factors):
+                node.target, node.args = torch.ops.aten._int_mm.default, factors
+                module.recompile()
 
 
 def _questions_answered(
