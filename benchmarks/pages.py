@@ -14,6 +14,8 @@ from typing import Any
 
 from benchmarks import chart, tables, zoo
 from benchmarks.checks import MIB
+from benchmarks.layers.measure import mean_gain, shortfall
+from benchmarks.layers.named import LAYERS
 from benchmarks.results import Results
 from benchmarks.tables import markdown, microseconds
 from benchmarks.workloads import GROUPS
@@ -44,6 +46,7 @@ def contents() -> dict[Path, str]:
         "cpu": _cpu,
         "backend": _backend,
         "attention": _attention,
+        "layers": _layers,
         "bandwidth": _bandwidth,
         "others": _others,
         "models": lambda: zoo.table(_read("h100_models")),
@@ -118,6 +121,21 @@ def _attention() -> str:
         for case in _read("attention")["cases"]
     ]
     return markdown(["µs a call", *columns.values()], rows)
+
+
+def _layers() -> str:
+    records, rows = _read("layers"), []
+    for name in LAYERS:
+        eager, ours, build = (records[name][x] for x in ("eager_us", "time_us", "build_seconds"))
+        times = [microseconds(eager), microseconds(ours), f"{eager / ours:.2f}x"]
+        rows.append([f"`{name}`", *times, f"{build:.1f}"])
+    devices = " and an ".join(sorted({record["device"] for record in records.values()}))
+    passed = sum(not shortfall(record) for record in records.values())
+    return (
+        f"On an {devices}, {passed} of these {len(records)} layers pass. In the geometric mean, "
+        f"they run {mean_gain(records.values()):.2f} times as fast as in eager.\n\n"
+        + markdown(["µs a call", "Eager", "Cupola", "Speed-up", "Build, s"], rows)
+    )
 
 
 def _bandwidth() -> str:

@@ -2,5 +2,5 @@
 
 python -m benchmarks.layers --output benchmarks/results/layers.json
 python -m benchmarks.layers topk_router lstm_long
-python -m benchmarks.layers --sweep 4 --output benchmarks/results/sweep.json
+python -m benchmarks.layers --sweep 4
 """
