@@ -149,6 +149,19 @@ def test_modelopt(modelopt_op, device):
     torch.testing.assert_close(actual, quantize(x, amax), rtol=3e-7, atol=0, check_device=False)
 
 
+def test_modelopt_passes_a_nan_on_through_a_layer(modelopt_op):
+    weight, amax = randn(8, 16), torch.tensor(3.0)
+
+    def layer(x):
+        x, w = (modelopt_op[1](each, amax, 8, 0, False, False) for each in (x, weight))
+        return x @ w.T
+
+    x = randn(4, 16)
+    x[1, 2] = torch.nan
+    assert layer(x)[1].isnan().all()
+    torch.testing.assert_close(build(Function(layer), [x])(x), layer(x), equal_nan=True)
+
+
 def test_modelopt_fp8_is_refused_by_name(modelopt_op):
     model = Function(lambda x, amax: modelopt_op[1](x, amax, 8, 4, False, False))
     with pytest.raises(cupola.UnsupportedError, match="such as FP8"):

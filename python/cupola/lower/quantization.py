@@ -189,8 +189,8 @@ def modelopt_quantize(
     amax = amax.to(torch.float32)
     inverse = (amax <= _LEAST_AMAX).where(0, (1 / amax) * high)
     step = (amax <= _LEAST_AMAX).where(0, 1 / inverse)
-    whole = _rounded(x.to(torch.float32) * inverse, 0, low, high)
-    return out.cast(_through_bytes(whole, low, high) * step)
+    # The op passes a NaN on, which eight bits cannot hold, so its values stay floats.
+    return out.cast(_rounded(x.to(torch.float32) * inverse, 0, low, high) * step)
 
 
 def _rounded(scaled: Tensor, zero: Operand, low: Operand, high: Operand) -> Tensor:

@@ -17,7 +17,7 @@ RAW_ENGINES = (
     "file without Python"
 )
 STREAMING = "Cupola does not stream weights: an engine keeps all of its own on the GPU"
-QUANTIZATION = "Cupola does not quantise a model: do that first, as with ModelOpt's INT8"
+QUANTIZATION = "Cupola does not quantise a model: do that first, as with PT2E's INT8"
 NARROW_FLOATS = "Cupola has no kernels for 8-bit or 4-bit floats: use torch.half or torch.bfloat16"
 CACHE = "Cupola's cache is a folder: name one with engine_cache_dir"
 COMPILER = "It belongs to Torch-TensorRT's own compiler, which Cupola does not use"
