@@ -93,6 +93,10 @@ Graph merge_parallel_convolutions(const Graph& graph, const PassContext& context
 /// It takes in scalings, biases and masks, and finds the key and value heads that only repeat.
 Graph recognize_attention(const Graph& graph, const PassContext& context);
 
+/// Makes a `routed` product of a batched matmul whose matrices are gathered, so that they are read
+/// where they lie.
+Graph recognize_routing(const Graph& graph, const PassContext& context);
+
 /// Removes a constant attention mask that keeps everything, or that is causal.
 Graph drop_idle_masks(const Graph& graph, const PassContext& context);
 

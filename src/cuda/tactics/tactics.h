@@ -35,5 +35,7 @@ extern const Tactic kStepwise, kRecurrent;
 extern const Tactic kCufft, kStockham, kStockhamWithParts;
 extern const Tactic kScan, kSort, kSearch, kBag, kScatter;
 extern const Tactic kNms, kRoiAlign;
+/// The product of a mixture of experts: alone, and with the gate that joins its halves.
+extern const Tactic kRouted, kGatedRouted;
 
 }  // namespace cupola::cuda
