@@ -264,6 +264,10 @@ GROUPS = {
             f"{name}_portable": replace((_SMALL_BATCHES | _LARGE_BATCHES)[name], limits="sm_89")
             for name in ("mobilenet_v2", "resnet50", "bert_base", "mixer")
         },
+        **{
+            f"{name}_turing": replace(_SMALL_BATCHES[name], limits="sm_75")
+            for name in ("resnet50", "bert_base")
+        },
     },
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -12,6 +12,8 @@ namespace {
 
 /// A heap of that many levels takes up to 40 KiB of shared memory.
 constexpr int kMostLevels = 10;
+/// What the L1 cache holds of a row, beside the most shared memory that a kernel can have.
+constexpr int64_t kBytesInSmallCache = 16 << 10;
 
 std::vector<Proposal> propose(const Problem& problem) {
   const std::optional<Value> anchor = problem.region.anchor(Op::search);
@@ -21,15 +23,21 @@ std::vector<Proposal> propose(const Problem& problem) {
   const int64_t count = node.type.elements().evaluate(problem.usual);
   const int64_t busy = int64_t{problem.target.multiprocessors} * 1024;
 
+  const auto length = static_cast<uint64_t>(rows.shape.back().evaluate(problem.usual));
+  const bool prefers_cache = count >= busy && length * size_of(rows.dtype) > kBytesInSmallCache;
+
   std::vector<Proposal> proposals;
   const auto add = [&](int threads, int items, int levels) {
     const double estimate = (kLaunchMicroseconds + 2 * roofline(problem)) *
                             (1 + 0.05 * static_cast<double>(proposals.size()));
-    proposals.push_back({{{"threads", threads}, {"items", items}, {"levels", levels}}, estimate});
+    const Json config{{"threads", threads},
+                      {"items", items},
+                      {"levels", levels},
+                      {"prefers_cache", prefers_cache}};
+    proposals.push_back({config, estimate});
   };
   // Each block fills a heap of its own, which takes several values a thread to pay for.
   if (rows.rank() == 1 && count >= busy) {
-    const auto length = static_cast<uint64_t>(rows.shape[0].evaluate(problem.usual));
     const int levels = std::min<int>(std::bit_width(length), kMostLevels);
     add(512, 4, levels), add(1024, 2, levels), add(256, 8, levels);
   }
@@ -66,9 +74,9 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
       text.size(count),
       text.size(rows.rank() == 1 ? count : node.type.shape.back())};
   Writer& out = text.out();
-  std::move(text).launch(blocks, {threads, 0}, [&] {
-    out.line("search<Config, Index>({});", fmt::join(arguments, ", "));
-  });
+  std::move(text).launch(
+      blocks, {.threads = threads, .shared_bytes = 0, .prefers_cache = config["prefers_cache"]},
+      [&] { out.line("search<Config, Index>({});", fmt::join(arguments, ", ")); });
 }
 
 }  // namespace
