@@ -73,6 +73,10 @@ Graph shorten_linear_maps(const Graph& graph, const PassContext& context);
 /// and value projections do.
 Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
 
+/// Does once, for all their heads, the work that is alike on the queries and the keys of one
+/// projection: their norms, and their rotary embeddings.
+Graph merge_head_work(const Graph& graph, const PassContext& context);
+
 /// Makes one bag of those that are alike but for their tables, so that one launch takes them all.
 /// Where they are concatenated, their results already lie side by side.
 Graph merge_bags(const Graph& graph, const PassContext& context);

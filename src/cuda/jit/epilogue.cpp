@@ -7,11 +7,12 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr std::string_view kSums = "sums[lane]";
+constexpr std::string_view kSums = "sums[lane]", kPartners = "sums[kWidth + lane]";
 
 Part lower_results(const Emitter& emitter, const Results& results, int64_t widest) {
   Values given = results.earlier;
   if (results.sums) given.push_back(*results.sums);
+  if (results.partner) given.push_back(*results.partner);
   for (const auto& moment : results.moments) {
     if (moment) given.push_back(*moment);
   }
@@ -46,6 +47,8 @@ Epilogue Epilogue::storing(const Emitter& emitter, const Results& results, int64
       const auto* moment = std::ranges::find(results.moments, leaf);
       if (leaf == results.sums) {
         epilogue.supplied_[i] = kSums;
+      } else if (leaf == results.partner) {
+        epilogue.supplied_[i] = kPartners;
       } else if (moment != results.moments.end()) {
         epilogue.supplied_[i] = fmt::format("given[{}]", moment - results.moments.begin());
       } else if (!emitter.is_weight(leaf)) {
@@ -70,14 +73,15 @@ Epilogue Epilogue::activation(const Emitter& emitter, const Results& results) {
 }
 
 std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& outputs,
-                                         Value anchor) {
+                                         Value anchor, std::optional<Value> partner) {
   const Type& type = emitter.graph()[outputs[0]].type;
   const Expr columns = type.shape.back();
   const bool fits_panels = size_of(compute_type(type.dtype)) == 4 || is_narrow(type.dtype);
   if (!fits_panels || !is_multiple(columns, chunk_of(type.dtype))) return std::nullopt;
   const Expr rows = type.elements() / columns;
-  Epilogue epilogue(lower_results(emitter, {outputs, 1, 1, rows, columns, {}, anchor},
-                                  panel_columns(type.dtype) / 8));
+  Results results{outputs, 1, 1, rows, columns, {}, anchor};
+  results.partner = partner;
+  Epilogue epilogue(lower_results(emitter, results, panel_columns(type.dtype) / 8));
   const auto& [subgraph, program] = epilogue.part_;
   if (program.can_fault()) return std::nullopt;  // Spare rows run it too.
   epilogue.stored_ = outputs;
@@ -94,6 +98,9 @@ std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& o
     if (subgraph.leaves[x.buffer] == anchor) {
       if (std::exchange(has_sums, true) || !is_in_step || !by_row(i)) return std::nullopt;
       epilogue.supplied_[i] = kSums;
+    } else if (subgraph.leaves[x.buffer] == partner) {
+      if (!is_in_step) return std::nullopt;
+      epilogue.supplied_[i] = kPartners;
     } else if (is_in_step && lies_alike(x.dtype, type.dtype) && !epilogue.residual_) {
       epilogue.residual_ = subgraph.leaves[x.buffer];
       epilogue.supplied_[i] = "given[lane]";

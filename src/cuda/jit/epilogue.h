@@ -17,6 +17,8 @@ struct Results {
   /// The reductions that a row's two moments stand for.
   std::array<std::optional<Value>, 2> moments = {};
   int64_t widest_run = 8;  ///< A power of two.
+  /// More sums in the shape of `sums`, such as a gate's. A run of them follows each run of those.
+  std::optional<Value> partner = {};
 };
 
 /// The columns of a panel that a staged epilogue writes: a step's bytes, or half as many for a type
@@ -36,7 +38,7 @@ class Epilogue {
   /// It keeps the first of the `outputs` of `anchor` for TMA to store, and is given one tensor that
   /// lies as that does. One prefetch serves several rows. None if TMA cannot store that output.
   static std::optional<Epilogue> staged(const Emitter& emitter, const Values& outputs,
-                                        Value anchor);
+                                        Value anchor, std::optional<Value> partner = {});
   /// It keeps the result of a graph on one element, whose `inputs` the kernel spells so.
   static Epilogue of_element(const Graph& graph, const std::vector<std::string>& inputs);
 
