@@ -12,9 +12,11 @@ namespace {
 
 constexpr Features kTuring{};
 constexpr Features kAmpere{.cp_async = true, .bf16 = true};
+constexpr Features kAda{.cp_async = true, .bf16 = true, .fp8 = true};
 constexpr Features kHopper{
-    .cp_async = true, .bf16 = true, .pdl = true, .wgmma = true, .largest_cluster = 8};
-constexpr Features kBlackwell{.cp_async = true, .bf16 = true, .pdl = true, .largest_cluster = 8};
+    .cp_async = true, .bf16 = true, .fp8 = true, .pdl = true, .wgmma = true, .largest_cluster = 8};
+constexpr Features kBlackwell{
+    .cp_async = true, .bf16 = true, .fp8 = true, .pdl = true, .largest_cluster = 8};
 
 // The bandwidth is about nine tenths of that of the GPU that is named.
 constexpr auto kTable = std::to_array<Hardware>({
@@ -23,7 +25,7 @@ constexpr auto kTable = std::to_array<Hardware>({
     {86, "", 82, 99, 6, kAmpere, {1024, 512, 256, 4, 1700, 10.3e3}},                     // RTX 3090
     {87, "", 16, 163, 4, kAmpere, {2048, 1024, 256, 4, 1300, 11.5e3}},                   // AGX Orin
     {88, "", 82, 99, 6, kAmpere, {1024, 512, 256, 4, 1700, 10.3e3, 1, true}},            // As sm_86
-    {89, "", 76, 99, 64, kAmpere, {1024, 512, 256, 4, 2500, 8.5e3}},                     // RTX 4080
+    {89, "", 76, 99, 64, kAda, {1024, 512, 256, 4, 2500, 8.5e3}},                        // RTX 4080
     {90, "a", 132, 227, 50, kHopper, {4096, 2048, 256, 256, 1465, 23e3}},                // H100
     {100, "", 148, 227, 126, kBlackwell, {8192, 4096, 256, 128, 1500, 46e3, 0.25}},      // B200
     {103, "", 148, 227, 126, kBlackwell, {8192, 4096, 256, 4, 1500, 46e3, 0.25}},        // B300

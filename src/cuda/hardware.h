@@ -11,6 +11,7 @@ struct Features {
   /// And the mma.sync shapes that are two chunks deep. Without it, copies pass through registers.
   bool cp_async = false;
   bool bf16 = false;
+  bool fp8 = false;    ///< On tensor cores, and in conversions.
   bool pdl = false;    ///< Programmatic dependent launch.
   bool wgmma = false;  ///< And TMA, which only the wgmma kernels use.
   int largest_cluster = 1;
@@ -27,7 +28,7 @@ struct Rates {
   /// which only the libraries use, mma.sync is taken to run as on an A100.
   double mma_share = 1;
   bool are_guessed = false;  ///< From a related architecture, so a report does not cite them.
-  int i8 = 2 * f16;          ///< With 32-bit sums.
+  int i8 = 2 * f16;          ///< With 32-bit sums. FP8 has the same.
 };
 
 struct Hardware {

@@ -64,6 +64,12 @@ const Atom* atom_for(DType operands) {
   return atom == kAtoms.end() ? nullptr : atom;
 }
 
+const Atom* atom_for(DType left, DType right) {
+  const auto* atom = std::ranges::find_if(
+      kAtoms, [&](const Atom& row) { return row.left == left && row.right == right; });
+  return atom == kAtoms.end() ? nullptr : atom;
+}
+
 const Atom* atom_for(const Node& anchor) {
   const Atom* atom = atom_for(anchor.type.dtype);
   return atom && atom->rounds && anchor.integer("tf32") == 0 ? nullptr : atom;

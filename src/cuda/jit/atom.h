@@ -22,14 +22,18 @@ struct Atom {
   bool transposes = false;
   /// sm_75 does it in pieces that are one chunk deep, and have this many rows. 0 if it cannot.
   int piece_rows = 0;
+  /// Whether tensor cores keep too few bits of its sums, so that only short ones are left to them.
+  /// Its mma() sees to that, and kernels/mma/wgmma.cuh has the way for a wgmma.
+  bool promotes = false;
 };
 
 /// The atom for a left operand of a type, or null.
 const Atom* atom_for(DType operands);
+const Atom* atom_for(DType left, DType right);
 /// The same for a matmul, a convolution or an attention of floats. Float32 has one only if it
 /// allows TF32.
 const Atom* atom_for(const Node& anchor);
-/// Of floats or of eight-bit integers.
+/// Of floats or of eight bits.
 const Atom* atom_for(const Graph& graph, const Node& anchor);
 /// Whether a target's tensor cores take operands of a type.
 bool has_atom(const Target& target, DType operands);
