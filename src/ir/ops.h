@@ -104,7 +104,7 @@ enum class Typing : uint8_t {
   X(rms_norm,     composite,  1, floating,  "axes epsilon") \
   X(matmul,       anchor,     2, custom,    "tf32") \
   X(routed,       anchor,     3, custom,    "tf32") \
-  X(convolution,  anchor,     2, custom,    "dilations groups padding strides tf32") \
+  X(convolution,  anchor,     2, custom,    "dilations groups padding strides sums_taps? tf32") \
   X(attention,    anchor,    -1, custom,    "causal edit? fill? future? replaces? safe? scale tf32") \
   X(pool,         anchor,     1, custom,    "combine dilations padding strides window") \
   X(resample,     anchor,    -1, custom,    "") \

@@ -93,6 +93,10 @@ Graph store_aligned(const Graph& graph, const PassContext& context);
 /// in a RepVGG block.
 Graph merge_parallel_convolutions(const Graph& graph, const PassContext& context);
 
+/// Lets a convolution of an image whose pixels repeat add up the taps that read one pixel, where
+/// the weights allow it. A tactic may then give each phase of the result a smaller filter.
+Graph allow_summed_taps(const Graph& graph, const PassContext& context);
+
 /// Makes attention of matmul, scaling, softmax and matmul, so that the scores are never stored.
 /// It takes in scalings, biases and masks, and finds the key and value heads that only repeat.
 Graph recognize_attention(const Graph& graph, const PassContext& context);

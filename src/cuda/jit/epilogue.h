@@ -17,6 +17,8 @@ struct Results {
   /// The reductions that a row's two moments stand for.
   std::array<std::optional<Value>, 2> moments = {};
   int64_t widest_run = 8;  ///< A power of two.
+  /// Which row of the values a row of a batch is, if the batches do not lie one after another.
+  std::function<Expr(Expr batch, Expr row)> row_of = {};
   /// More sums in the shape of `sums`, such as a gate's. A run of them follows each run of those.
   std::optional<Value> partner = {};
 };

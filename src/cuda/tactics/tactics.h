@@ -22,6 +22,8 @@ extern const Tactic kDepthwise, kDepthwisePair, kInvertedResidual;
 /// Kernels on images of any layout: alone, and with the region that stores a view of the result.
 /// The longer stencil also takes a max pool with its indices.
 extern const Tactic kStencil, kLongerStencil, kSample, kViewedSample, kSeparable, kViewedSeparable;
+/// A group norm or an instance norm of a channels-last image: alone, and with the layer before it.
+extern const Tactic kGroupNorm, kProductWithMoments;
 extern const Tactic kExcite, kSqueezeExcite;  ///< Two small layers, and a sum before them.
 /// Two large layers, and with them a gate's layer or a transposition.
 extern const Tactic kChain, kLongerChain;
