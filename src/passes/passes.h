@@ -56,6 +56,10 @@ Graph pool_integers(const Graph& graph, const PassContext& context);
 /// folded into floats.
 Graph keep_weights_narrow(const Graph& graph, const PassContext& context);
 
+/// Moves the constant scale before a `quantize` into the scales and the bias of the layer that
+/// makes its operand, so that a result takes one multiply-add for each of its terms.
+Graph fold_result_scales(const Graph& graph, const PassContext& context);
+
 /// Gives each reader of a dequantised value a copy of that arithmetic to fuse, so that only the
 /// narrow value is stored.
 Graph dequantize_in_readers(const Graph& graph, const PassContext& context);
