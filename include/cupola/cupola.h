@@ -25,6 +25,8 @@ enum class DataType : uint8_t {
   bfloat16,
   float32,
   float64,
+  float8_e4m3fn,
+  float8_e5m2,
 };
 
 /// "float16" and the like.

@@ -8,7 +8,7 @@
 
 namespace cupola {
 
-static_assert(static_cast<int>(DataType::float64) == static_cast<int>(DType::f64));
+static_assert(static_cast<int>(DataType::float8_e5m2) == static_cast<int>(DType::e5m2));
 
 /// The two list the same types in the same order.
 inline DType internal(DataType dtype) { return static_cast<DType>(dtype); }

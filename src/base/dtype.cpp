@@ -24,6 +24,8 @@ constexpr auto kRows = std::to_array<Row>({
     {"bf16", "bfloat16", 2},
     {"f32", "float32", 4},
     {"f64", "float64", 8},
+    {"e4m3", "float8_e4m3fn", 1},
+    {"e5m2", "float8_e5m2", 1},
 });
 
 const Row& row(DType dtype) { return kRows[static_cast<size_t>(dtype)]; }

@@ -15,6 +15,11 @@ namespace {
 
 bool is_position(DType dtype) { return dtype == DType::i32 || dtype == DType::i64; }
 
+bool can_multiply(DType left, DType right) {
+  if (is_fp8(left)) return is_fp8(right);
+  return right == (is_int8(left) ? DType::i8 : left);
+}
+
 class Inference {
  public:
   Inference(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}
@@ -27,6 +32,7 @@ class Inference {
       case Category::movement:
         if (node_.op == Op::overwrite) return overwrite();
         if (node_.op == Op::prefix) return prefix();
+        if (node_.op == Op::nibbles) return nibbles();
         return {in(0).dtype, node_.op == Op::concat ? concat() : indexed(count())};
       case Category::reduction: return {in(0).dtype, reduced()};
       case Category::composite:
@@ -48,8 +54,8 @@ class Inference {
     if (node_.op == Op::scatter) return scatter();
     if (node_.op == Op::nms) return nms();
     if (node_.op == Op::roi_align) return roi_align();
-    expect(count() > 1 && in(1).dtype == (is_narrow(in(0).dtype) ? DType::i8 : in(0).dtype),
-           "operands of one dtype, or eight bits by signed ones");
+    expect(count() > 1 && can_multiply(in(0).dtype, in(1).dtype),
+           "operands of one dtype, integers of eight bits by signed ones, or FP8 by FP8");
     if (node_.op == Op::attention) return {in(0).dtype, attention()};
     return {product_type(in(0).dtype), node_.op == Op::matmul ? matmul() : convolution()};
   }
@@ -293,6 +299,13 @@ class Inference {
     expect(launch.op == Op::launch && std::ranges::count(launch.ints("writes"), index) > 0,
            "an operand that its launch writes");
     return graph_[launch.operands[index]].type;
+  }
+
+  [[nodiscard]] Type nibbles() const {
+    expect(is_int8(in(0).dtype) && in(0).rank() > 0, "rows of i8 or u8");
+    Type type = in(0);
+    type.shape.back() = type.shape.back() * 2;
+    return type;
   }
 
   [[nodiscard]] Type prefix() const {

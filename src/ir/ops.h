@@ -96,6 +96,7 @@ enum class Typing : uint8_t {
   X(unfold,       view,       1, custom,    "dilations strides") \
   X(concat,       movement,  -1, custom,    "axis") \
   X(gather,       movement,  -1, custom,    "") \
+  X(nibbles,      movement,   1, custom,    "") \
   X(prefix,       movement,   2, custom,    "") \
   X(overwrite,    movement,   2, custom,    "") \
   X(reduce,       reduction,  1, custom,    "axes combine") \

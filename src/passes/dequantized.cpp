@@ -8,7 +8,7 @@ namespace {
 
 /// Either operand of a product may be the quantised one, so the search must be bounded. Views are
 /// not counted.
-constexpr int kMostSteps = 6;
+constexpr int kMostSteps = 7;
 
 /// A scale that goes on into the padding, if it is the same along the padded axes. All that it
 /// meets there is zero.
@@ -22,14 +22,16 @@ std::optional<Value> over_padding(Builder& b, Value scale, const Node& pad) {
   return b.broadcast(few, pad.type.shape);
 }
 
-std::optional<Dequantized> search(Builder& b, Value value, int steps_left) {
+std::optional<Dequantized> search(Builder& b, Value value, int steps_left, bool takes_offset) {
   const Node& node = b[value];
   if (steps_left == 0 || !is_float(node.type.dtype)) return std::nullopt;
   if (widens(b.graph(), node)) return Dequantized{node.operands[0]};
-  const auto operand = [&](int i) { return search(b, node.operands[i], steps_left - 1); };
+  const auto operand = [&](int i) {
+    return search(b, node.operands[i], steps_left - 1, takes_offset);
+  };
 
   if (category(node.op) == Category::view) {
-    std::optional<Dequantized> found = search(b, node.operands[0], steps_left);
+    std::optional<Dequantized> found = search(b, node.operands[0], steps_left, takes_offset);
     if (!found) return std::nullopt;
     const auto apply = [&](Value& part) {
       Node view = node;
@@ -38,6 +40,7 @@ std::optional<Dequantized> search(Builder& b, Value value, int steps_left) {
     };
     apply(found->stored);
     if (found->zero) apply(*found->zero);
+    if (found->offset) apply(*found->offset);
     for (Value& scale : found->scales) {
       if (const auto spread = node.op == Op::pad ? over_padding(b, scale, node) : std::nullopt) {
         scale = *spread;
@@ -51,14 +54,21 @@ std::optional<Dequantized> search(Builder& b, Value value, int steps_left) {
     case Op::cast: return operand(0);
     case Op::sub: {
       std::optional<Dequantized> found = operand(0);
-      if (!found || found->zero || !found->scales.empty()) return std::nullopt;
+      if (!found || !found->parts().empty()) return std::nullopt;
       found->zero = node.operands[1];
+      return found;
+    }
+    case Op::add: {
+      if (!takes_offset) return std::nullopt;
+      std::optional<Dequantized> found = operand(0);
+      if (!found || found->offset) return std::nullopt;
+      found->offset = node.operands[1];
       return found;
     }
     case Op::mul:
       for (int side : {0, 1}) {
         std::optional<Dequantized> found = operand(side);
-        if (!found) continue;
+        if (!found || found->offset) continue;
         found->scales.push_back(node.operands[1 - side]);
         return found;
       }
@@ -69,12 +79,23 @@ std::optional<Dequantized> search(Builder& b, Value value, int steps_left) {
 
 }  // namespace
 
+Values Dequantized::parts() const {
+  Values all = scales;
+  if (zero) all.push_back(*zero);
+  if (offset) all.push_back(*offset);
+  return all;
+}
+
 std::optional<Dequantized> as_dequantized(Builder& b, Value value) {
-  return search(b, value, kMostSteps);
+  return search(b, value, kMostSteps, false);
+}
+
+std::optional<Dequantized> as_dequantized_weights(Builder& b, Value value) {
+  return search(b, value, kMostSteps, true);
 }
 
 Value dequantize(Builder& b, const Dequantized& parts, Op widen, DType dtype) {
-  const auto& [stored, zero, scales] = parts;
+  const auto& [stored, zero, scales, offset] = parts;
   const DType first = zero ? b.dtype(*zero) : scales.empty() ? dtype : b.dtype(scales[0]);
   Value x = b.add(widen, {stored}, {}, {.dtype = first});
   const auto apply = [&](Op op, Value part) {
@@ -82,12 +103,19 @@ Value dequantize(Builder& b, const Dequantized& parts, Op widen, DType dtype) {
   };
   if (zero) apply(Op::sub, *zero);
   for (Value scale : scales) apply(Op::mul, scale);
+  if (offset) apply(Op::add, *offset);
   return b.cast(x, dtype);
 }
 
 bool widens(const Graph& graph, const Node& node) {
   return (node.op == Op::cast || node.op == Op::unpack) && is_float(node.type.dtype) &&
          is_narrow(graph[node.operands[0]].type.dtype);
+}
+
+Value widened(Builder& b, Value part) {
+  const DType wide = compute_type(b.dtype(part));
+  if (b[part].op != Op::literal) return b.cast(part, wide);
+  return b.literal(b[part].real("value"), {wide, b.shape(part)});
 }
 
 Value compact(Builder& b, Value value) {

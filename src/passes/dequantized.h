@@ -7,15 +7,21 @@
 
 namespace cupola {
 
-/// A float value as (stored - zero) * scales. All the parts have the value's shape.
+/// A float value as (stored - zero) * scales + offset. All the parts have the value's shape.
 struct Dequantized {
   Value stored;  ///< Of a narrow dtype.
   std::optional<Value> zero = {};
   Values scales = {};
+  std::optional<Value> offset = {};
+
+  /// All but `stored`.
+  [[nodiscard]] Values parts() const;
 };
 
-/// Moves the views on the way onto the parts, and leaves out roundings to 16 bits.
+/// Moves the views on the way onto the parts, and leaves out roundings to 16 bits. Finds no offset.
 std::optional<Dequantized> as_dequantized(Builder& b, Value value);
+/// The same with an offset, which in anything but weights would be a residual or a bias.
+std::optional<Dequantized> as_dequantized_weights(Builder& b, Value value);
 
 /// The reverse. `widen` is `cast` or `unpack`, and the other parts may be compact. Each step is in
 /// the dtype of its part, as it was in the model.
@@ -27,6 +33,9 @@ inline bool is_unpadded_view(const Node& node) {
 
 /// Whether a node makes floats of narrow values.
 bool widens(const Graph& graph, const Node& node);
+
+/// A float in its compute_type(). A cast would round a 16-bit literal.
+Value widened(Builder& b, Value part);
 
 /// `value` with size 1 on each axis that it only repeats along. One element is found even behind
 /// dynamic sizes that may be 0.

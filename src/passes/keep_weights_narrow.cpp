@@ -10,7 +10,7 @@ namespace {
 
 /// The constant `weights`, made anew in each call if that takes less memory.
 Value unpacked(Builder& b, Value weights) {
-  const std::optional<Dequantized> found = as_dequantized(b, weights);
+  const std::optional<Dequantized> found = as_dequantized_weights(b, weights);
   if (!found) return weights;
   // In a product of weights and a mask of bytes, the weights would pass for a scale.
   const auto is_large = [&](Value part) {
@@ -18,8 +18,7 @@ Value unpacked(Builder& b, Value weights) {
     return source.op != Op::literal &&
            is_less(b.type(weights).elements(), source.type.elements() * 2);
   };
-  const auto& [stored, zero, scales] = *found;
-  if ((zero && is_large(*zero)) || std::ranges::any_of(scales, is_large)) return weights;
+  if (std::ranges::any_of(found->parts(), is_large)) return weights;
   return dequantize(b, *found, Op::unpack, b.dtype(weights));
 }
 

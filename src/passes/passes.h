@@ -45,6 +45,10 @@ Graph sink_views(const Graph& graph, const PassContext& context);
 /// Makes one `quantize` of a rounding, a clamp and a cast, and removes the zero points that it can.
 Graph recognize_quantization(const Graph& graph, const PassContext& context);
 
+/// Takes the NaNs that a model passes round a quantisation to the results of the layers that read
+/// it, so that those can multiply integers.
+Graph carry_nans(const Graph& graph, const PassContext& context);
+
 /// Has a layer whose input and weights are both dequantised multiply the integers themselves, and
 /// scale its sums.
 Graph multiply_integers(const Graph& graph, const PassContext& context);

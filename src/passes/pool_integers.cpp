@@ -31,7 +31,7 @@ Graph pool_integers(const Graph& graph, const PassContext& context) {
     const auto is_positive = [&](Value scale) {
       return assume(b, context, b.add(Op::le, {b.literal(0, b.type(scale)), scale}));
     };
-    auto& [stored, zero, scales] = *found;
+    auto& [stored, zero, scales, offset] = *found;
     if ((zero && !is_uniform(*zero)) || !std::ranges::all_of(scales, is_uniform) ||
         !std::ranges::all_of(scales, is_positive)) {
       return std::nullopt;

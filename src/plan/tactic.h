@@ -68,6 +68,8 @@ struct Backend {
   const StepKinds* step_kinds = nullptr;
   /// The size of the cache that holds weights from one call to the next, if they all fit.
   int64_t (*cache_bytes)(const Target& target) = [](const Target&) { return int64_t{0}; };
+  /// Whether it has products of FP8.
+  bool (*has_fp8)(const Target& target) = [](const Target&) { return true; };
 };
 
 /// What a kernel adds to an estimate, however little it does.

@@ -44,6 +44,8 @@ const char* server_name(DataType dtype) {
     case DataType::bfloat16: return "BF16";
     case DataType::float32: return "FP32";
     case DataType::float64: return "FP64";
+    case DataType::float8_e4m3fn:
+    case DataType::float8_e5m2: break;
   }
   fail<UnsupportedError>("Triton has no {}", name_of(dtype));
 }
