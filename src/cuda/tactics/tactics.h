@@ -39,7 +39,6 @@ extern const Tactic kStepwise, kRecurrent;
 extern const Tactic kCufft, kStockham, kStockhamWithParts;
 extern const Tactic kScan, kSort, kSearch, kBag, kScatter;
 extern const Tactic kNms, kRoiAlign;
-/// The product of a mixture of experts: alone, and with the gate that joins its halves.
-extern const Tactic kRouted, kGatedRouted;
+extern const Tactic kRouted;  ///< The product of a mixture of experts.
 
 }  // namespace cupola::cuda
