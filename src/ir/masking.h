@@ -19,6 +19,10 @@ struct Masking {
   double fill = -std::numeric_limits<double>::infinity();
   Replaces replaces = Replaces::nothing;
   bool is_safe = true;  ///< Whether a row of -inf gives zeros, and not NaN.
+  /// Scalar ops on one element, which come before the mask and the bias. Its inputs are the scaled
+  /// product and each of the `terms`.
+  std::optional<Graph> edit = {};
+  Values terms = {};
 
   static Masking of(const Graph& graph, const Node& attention);
   /// `attention` with this masking in place of its own.

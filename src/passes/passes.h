@@ -81,9 +81,13 @@ Graph shorten_linear_maps(const Graph& graph, const PassContext& context);
 /// and value projections do.
 Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context);
 
-/// Does once, for all their heads, the work that is alike on the queries and the keys of one
-/// projection: their norms, and their rotary embeddings.
-Graph merge_head_work(const Graph& graph, const PassContext& context);
+/// Makes two layers of a wide one whose halves only meet element by element, as in GEGLU. The gate
+/// is then an epilogue.
+Graph split_gates(const Graph& graph, const PassContext& context);
+
+/// Restates a rotary embedding as scalar work on a head and on its swapped halves. It then shares a
+/// kernel with the norm before it, and is done once for the queries and keys of one projection.
+Graph fuse_rotations(const Graph& graph, const PassContext& context);
 
 /// Makes one bag of those that are alike but for their tables, so that one launch takes them all.
 /// Where they are concatenated, their results already lie side by side.

@@ -9,7 +9,7 @@ namespace cupola::cuda {
 extern const Tactic kGenerated;  ///< A kernel printed from the region's scalar program.
 /// Our own matmul and convolution: alone, with the norm before it, and two or three side by side.
 extern const Tactic kProduct, kNormedProduct, kTwoProducts, kThreeProducts;
-/// Two layers on one input, or the halves of one, that only meet element by element.
+/// Two layers on one input whose results only meet element by element.
 extern const Tactic kGatedProduct;
 extern const Tactic kSummedProducts;  ///< Two large products that are only added, as one.
 extern const Tactic kPooledStem;      ///< A first layer and the max pool after it.
