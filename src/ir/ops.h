@@ -106,7 +106,8 @@ enum class Typing : uint8_t {
   X(matmul,       anchor,     2, custom,    "tf32") \
   X(routed,       anchor,     3, custom,    "tf32") \
   X(convolution,  anchor,     2, custom,    "dilations groups padding strides sums_taps? tf32") \
-  X(attention,    anchor,    -1, custom,    "causal edit? fill? future? replaces? safe? scale tf32") \
+  X(attention,    anchor,    -1, custom,    "causal edit? fill? future? replaces? safe? scale step? " \
+                                            "tf32 top?") \
   X(pool,         anchor,     1, custom,    "combine dilations padding strides window") \
   X(resample,     anchor,    -1, custom,    "") \
   X(launch,       anchor,    -1, custom,    "blank grid kernel values writes") \
