@@ -106,7 +106,7 @@ class Instantiation {
 /// Worker.
 constexpr std::string_view kOwnTile = "blockIdx.x", kOwnWorker = "Worker{blockIdx.x, gridDim.x}";
 
-/// The points of kernels/core/pdl.cuh's Trigger.
-constexpr int kTriggers = 3;
+/// How many points kernels/core/pdl.cuh's Trigger has, and the earliest of them.
+constexpr int kTriggers = 4, kOnEntry = 3;
 
 }  // namespace cupola::cuda

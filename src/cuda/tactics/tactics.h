@@ -11,6 +11,9 @@ extern const Tactic kGenerated;  ///< A kernel printed from the region's scalar 
 extern const Tactic kProduct, kNormedProduct, kTwoProducts, kThreeProducts;
 /// Two layers on one input whose results only meet element by element.
 extern const Tactic kGatedProduct;
+/// Products of a few rows by large weights, with the norm before them and the stores after them.
+extern const Tactic kGemv;
+extern const Tactic kSideBySide;      ///< Small regions of scalar work, as one kernel.
 extern const Tactic kSummedProducts;  ///< Two large products that are only added, as one.
 extern const Tactic kPooledStem;      ///< A first layer and the max pool after it.
 /// A large product, or a sum of two, and a narrow one on its result.

@@ -23,8 +23,11 @@ CUPOLA_DEVICE void let_next_kernel_start() {
 /// its blocks take whatever room there is, and may so crowd onto a few multiprocessors. Only timing
 /// the whole graph tells which is best, so this is an argument, and needs no compiling.
 struct Trigger {
-  enum Point { kAfterWait, kAfterLoad, kAfterMath };
+  enum Point { kAfterWait, kAfterLoad, kAfterMath, kOnEntry };
   int chosen;
+
+  /// A kernel makes its trigger first of all.
+  CUPOLA_DEVICE explicit Trigger(int point) : chosen(point) { reach(kOnEntry); }
 
   CUPOLA_DEVICE void reach(Point point) const {
     if (point == chosen) let_next_kernel_start();
