@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <unistd.h>
 
+#include "base/cache.h"
 #include "base/check.h"
 #include "base/parallel.h"
 #include "engine/places.h"
@@ -32,6 +33,7 @@ void run(const Download& download) {
 void take_weights(const nb::dict& tensors, Model& model) {
   const nb::dict on_host;
   std::vector<Download> downloads;
+  int64_t bytes = 0;
   for (const auto& [key, tensor] : tensors) {
     if (!nb::getattr(tensor, "is_cuda", nb::none()).is(Py_True)) {
       on_host[key] = tensor;
@@ -46,13 +48,18 @@ void take_weights(const nb::dict& tensors, Model& model) {
     HostTensor& copy = model.weights[name];
     copy.type = {*dtype, {shape_of(view).begin(), shape_of(view).end()}};
     model.owned.insert(name);
+    bytes += copy.type.bytes().value();
     downloads.push_back({device, data_of(view), copy});
     const nb::gil_scoped_release no_gil;
     device.wait(stream);
   }
   model.weights.merge(borrow_tensors(on_host));
   const nb::gil_scoped_release no_gil;
-  parallel_for(std::ssize(downloads), [&](int64_t i) { run(downloads[i]); });
+  const bool spills = are_too_large_for_memory(bytes);
+  parallel_for(std::ssize(downloads), [&](int64_t i) {
+    run(downloads[i]);
+    if (spills) downloads[i].to.bytes = spill(downloads[i].to.bytes);
+  });
 }
 
 }  // namespace cupola::python

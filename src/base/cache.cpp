@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "base/check.h"
@@ -34,14 +35,16 @@ fs::path cache_root() {
   return fs::path(variable("HOME")) / ".cache" / "cupola";
 }
 
-uintmax_t size_limit() {
-  const std::string text = variable("CUPOLA_CACHE_MIB");
-  uint32_t mebibytes = 2048;
+/// The bytes that a variable gives in mebibytes, which are `mebibytes` if it is not set.
+uintmax_t bytes_in(const char* name, uint32_t mebibytes) {
+  const std::string text = variable(name);
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), mebibytes);
   require<InputError>(text.empty() || (error == std::errc() && *end == '\0'),
-                      "CUPOLA_CACHE_MIB is {:?}, but must be a whole number of mebibytes", text);
+                      "{} is {:?}, but must be a whole number of mebibytes", name, text);
   return uintmax_t{mebibytes} << 20;
 }
+
+uintmax_t size_limit() { return bytes_in("CUPOLA_CACHE_MIB", 2048); }
 
 /// An entry's file starts with this. It covers the key, so no entry can pass for another.
 std::string checksum(std::string_view key, std::string_view entry) {
@@ -118,6 +121,24 @@ void Cache::store(std::string_view key, std::string_view entry) const {
     replace_file(folder_ / (digest(key) + kEntry), std::array<std::string_view, 2>{sum, entry},
                  false);
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the next build redoes it.
+  }
+}
+
+bool are_too_large_for_memory(int64_t bytes) {
+  return std::cmp_greater(bytes, bytes_in("CUPOLA_SPILL_MIB", 6144));
+}
+
+Bytes spill(const Bytes& bytes) {
+  constexpr size_t kLeast = 1 << 20;  // A process may have only so many mappings.
+  constexpr uintmax_t kLeftToOthers = uintmax_t{4} << 30;
+  if (bytes.view.size() < kLeast) return bytes;
+  try {
+    const fs::path root = cache_root();
+    fs::create_directories(root);
+    const bool has_room = fs::space(root).available >= bytes.view.size() + kLeftToOthers;
+    return has_room ? map_unnamed(bytes, root) : bytes;
+  } catch (const std::system_error&) {
+    return bytes;
   }
 }
 

@@ -31,4 +31,8 @@ struct Bytes {
 /// Maps a whole file into memory. Throws std::system_error.
 Bytes map_file(const std::filesystem::path& path);
 
+/// The same bytes, mapped from a file in `folder` that has no name, and so ends with them. Those
+/// that are mapped already stay as they are. Throws std::system_error.
+Bytes map_unnamed(const Bytes& bytes, const std::filesystem::path& folder);
+
 }  // namespace cupola

@@ -110,6 +110,7 @@ void Comparison::upload_weights() {
   for (const auto& [name, tensor] : weights_) {
     const std::string_view bytes = tensor.bytes.view;
     options_.device->copy(next, bytes.data(), std::ssize(bytes));
+    tensor.bytes.evict();
     uploaded_[name] = Memory(all, std::exchange(next, next + aligned(std::ssize(bytes))));
   }
 }
