@@ -36,6 +36,8 @@ struct CompileOptions {
   PlanOptions (*adjust)(const PlanOptions&) = nullptr;
   /// Which of optional_rewrites() to leave out.
   std::set<std::string> without = {};
+  /// Whether a GPU that lacks FP8 may multiply it in 16 bits, as it does for a saved engine.
+  bool may_widen_fp8 = false;
 };
 
 /// An engine: all that a file holds of it, and that on a device. Only its weights ever change, and

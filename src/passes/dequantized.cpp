@@ -1,5 +1,7 @@
 #include "passes/dequantized.h"
 
+#include <algorithm>
+
 #include "ir/analysis.h"
 #include "passes/views.h"
 
@@ -110,6 +112,12 @@ Value dequantize(Builder& b, const Dequantized& parts, Op widen, DType dtype) {
 bool widens(const Graph& graph, const Node& node) {
   return (node.op == Op::cast || node.op == Op::unpack) && is_float(node.type.dtype) &&
          is_narrow(graph[node.operands[0]].type.dtype);
+}
+
+bool multiplies_fp8(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    return multiplies_narrow(graph, node) && is_float(node.type.dtype);
+  });
 }
 
 Value widened(Builder& b, Value part) {

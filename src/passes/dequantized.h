@@ -34,6 +34,16 @@ inline bool is_unpadded_view(const Node& node) {
 /// Whether a node makes floats of narrow values.
 bool widens(const Graph& graph, const Node& node);
 
+/// Whether a node is a matmul or a convolution of narrow values. That of FP8 has the dtype of one
+/// of floats, but cannot take their rewrites.
+inline bool multiplies_narrow(const Graph& graph, const Node& node) {
+  return (node.op == Op::matmul || node.op == Op::convolution) &&
+         is_narrow(graph[node.operands[0]].type.dtype);
+}
+
+/// Whether any product of a graph is one of FP8.
+bool multiplies_fp8(const Graph& graph);
+
 /// A float in its compute_type(). A cast would round a 16-bit literal.
 Value widened(Builder& b, Value part);
 
