@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from PIL import Image
 from support.harness import assert_matches, build, eager_precision
 
 import cupola
@@ -97,26 +98,67 @@ def test_sentence_transformers(bert, device):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_diffusers(device):
+def stable_diffusion(**parts):
+    """A tiny pipeline, with a denoiser and those `parts`."""
     diffusers = pytest.importorskip("diffusers")
     unet = diffusers.UNet2DConditionModel(
-        sample_size=4,
+        sample_size=8,
         block_out_channels=(8,),
-        down_block_types=("DownBlock2D",),
+        down_block_types=("CrossAttnDownBlock2D",),
         up_block_types=("UpBlock2D",),
         mid_block_type=None,
         layers_per_block=1,
         norm_num_groups=2,
         cross_attention_dim=8,
+        attention_head_dim=1,
     ).eval()
     absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "safety_checker"])
-    pipe = diffusers.StableDiffusionPipeline(
+    return diffusers.StableDiffusionPipeline(
         unet=unet,
         scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
         feature_extractor=None,
         requires_safety_checker=False,
-        **absent,
-    ).to(device)
+        **absent | parts,
+    )
+
+
+def test_the_example_of_a_whole_diffusers_pipeline(tmp_path, monkeypatch, capsys, asked):
+    diffusers = pytest.importorskip("diffusers")
+    from examples import text_to_image
+
+    words = {
+        word: index for index, word in enumerate(["<|endoftext|>", "<|startoftext|>", "a</w>"])
+    }
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(words),
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        bos_token_id=1,
+        eos_token_id=0,
+    )
+    stable_diffusion(
+        vae=diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2),
+        text_encoder=transformers.CLIPTextModel(config),
+        tokenizer=transformers.CLIPTokenizer(vocab=words, merges=[], model_max_length=8),
+    ).save_pretrained(tmp_path)
+
+    picture = tmp_path / "a picture.png"
+    arguments = ["a a", str(picture), "--model", str(tmp_path), "--steps", "2"]
+    monkeypatch.setattr("sys.argv", ["text_to_image", *arguments])
+    text_to_image.main()
+    output = capsys.readouterr().out
+    assert re.findall(r"Compiled the (\w+)", output) == ["text_encoder", "unet", "decoder"]
+    assert re.search(r"Eager takes [\d.]+ s, and Cupola [\d.]+ s", output)
+    bound = 0.05 if torch.cuda.is_available() else 1e-4  # There it is in bfloat16.
+    assert float(re.search(r"on average (\S+)", output)[1]) < bound
+    assert Image.open(picture).size == (8, 8)
+
+
+def test_diffusers(device):
+    pipe = stable_diffusion().to(device)
+    unet = pipe.unet
     text, latents = torch.randn(2, 3, 8, device=device), torch.randn(1, 4, 4, 4, device=device)
 
     def draw():
