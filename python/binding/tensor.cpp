@@ -27,6 +27,8 @@ constexpr auto kEncodings = std::to_array<Encoding>({
     {DType::i8, kDLInt, 8},
     {DType::i16, kDLInt, 16},
     {DType::f64, kDLFloat, 64},
+    {DType::e4m3, kDLFloat8_e4m3fn, 8},
+    {DType::e5m2, kDLFloat8_e5m2, 8},
 });
 
 template <class Imported>

@@ -18,6 +18,7 @@ Step generic_step(const Graph& graph, const Problem& problem, Sources& sources) 
 }
 
 bool overlaps(const Target& target) { return hardware_of(target).has.pdl; }
+bool has_fp8(const Target& target) { return hardware_of(target).has.fp8; }
 int64_t cache_bytes(const Target& target) {
   return int64_t{hardware_of(target).l2_mebibytes} << 20;
 }
@@ -76,7 +77,8 @@ const Backend& backend() {
                                .watcher = watcher_source(),
                                .overlaps = overlaps,
                                .step_kinds = &step_kinds(),
-                               .cache_bytes = cache_bytes};
+                               .cache_bytes = cache_bytes,
+                               .has_fp8 = has_fp8};
   return backend;
 }
 

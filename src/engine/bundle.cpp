@@ -27,8 +27,11 @@ std::shared_ptr<CompiledModel> place(Contents contents, const LoadOptions& optio
   }
   const Target& built = contents.plan.target;
   Device& device = options.device ? open_device(*options.device) : default_device(built);
-  const std::optional<std::string> reason = mismatch(contents.plan, device.target());
-  if (reason) plan_again(contents, device, options.progress);
+  std::optional<std::string> reason = mismatch(contents.plan, device.target());
+  if (reason) {
+    if (const auto notice = plan_again(contents, device, options.progress))
+      *reason += ". " + *notice;
+  }
   return std::make_shared<CompiledModel>(std::move(contents), &device, reason, &pool);
 }
 

@@ -5,6 +5,7 @@
 #include "engine/places.h"
 #include "engine/rebuild.h"
 #include "engine/refit.h"
+#include "passes/dequantized.h"
 #include "passes/passes.h"
 
 namespace cupola {
@@ -85,6 +86,12 @@ std::shared_ptr<CompiledModel> CompiledModel::compile(const Model& model,
   const PassContext context{options.precision, is_sure, options.without, live};
   const auto [graph, recipe] =
       fold_constants(optimize(model.graph, context), model.state_keys, model.is_live);
+  require<UnsupportedError>(
+      options.may_widen_fp8 || planning.backend.has_fp8(planning.target) || !multiplies_fp8(graph),
+      "the model multiplies in FP8, which needs a GPU of sm_89 or later, and the target is {}. "
+      "Quantise it to INT8, or its weights alone to FP8. Or compile it with target=\"sm_89\": "
+      "an older GPU runs the saved file with the same arithmetic in 16 bits.",
+      planning.target.limits.empty() ? planning.target.architecture : planning.target.limits);
   if (model.is_live) planning.live = unchanged_by(recipe);
 
   Contents contents{graph, recipe, options.level, {}, constants_for_refit(recipe, model.weights)};

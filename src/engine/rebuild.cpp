@@ -45,6 +45,7 @@ std::shared_ptr<CompiledModel> rebuild(const CompiledModel& engine, const HostTe
   const auto executable = engine.executable();
   CompileOptions options{executable ? executable->device().name() : plan.target.architecture,
                          std::nullopt, contents.level, progress};
+  options.may_widen_fp8 = true;
   explain_damage("cannot refit the engine", [&] {
     const Json source = Json::parse(contents.source);
     model.graph = read_graph(source.at("graph"), plan, model.weights);

@@ -4,6 +4,7 @@
 #include "base/cache.h"
 #include "base/check.h"
 #include "engine/places.h"
+#include "passes/dequantized.h"
 #include "plan/foreign.h"
 
 namespace cupola {
@@ -71,7 +72,8 @@ std::optional<std::string> mismatch(const Plan& plan, const Target& here) {
   return std::nullopt;
 }
 
-void plan_again(Contents& contents, Device& device, const Progress& progress) {
+std::optional<std::string> plan_again(Contents& contents, Device& device,
+                                      const Progress& progress) {
   const Graph graph = contents.read_graph();
   PlanOptions options = options_for(device.name());
   options.usual = contents.plan.usual;
@@ -90,6 +92,8 @@ void plan_again(Contents& contents, Device& device, const Progress& progress) {
   planned.plan.input_names = std::move(contents.plan.input_names);
   contents.plan = std::move(planned.plan);
   contents.binaries = std::move(planned.binaries);
+  if (options.backend.has_fp8(options.target) || !multiplies_fp8(graph)) return std::nullopt;
+  return "This GPU has no FP8, so the same values are multiplied in 16 bits";
 }
 
 }  // namespace cupola

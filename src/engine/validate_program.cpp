@@ -28,7 +28,7 @@ bool is_sound(const Instruction& x, const std::vector<DType>& given, const Progr
   const OpInfo& row = info(x.op);
   if (given.empty() || std::ssize(given) != row.operands) return false;
   if (x.op == Op::cast) return true;
-  if (x.op == Op::quantize) return is_float(given[0]) && is_narrow(held);
+  if (x.op == Op::quantize) return is_float(given[0]) && is_narrow(x.dtype);
   std::vector<DType> expected(given.size(), given.back());
   if (x.op == Op::where) expected[0] = DType::boolean;
   return given == expected &&

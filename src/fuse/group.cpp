@@ -277,7 +277,7 @@ bool is_repeated(const Graph& graph, const Node& node) {
   if (node.op == Op::cast) {
     return size_of(node.type.dtype) > size_of(graph[node.operands[0]].type.dtype);
   }
-  return category(node.op) == Category::view ||
+  return category(node.op) == Category::view || node.op == Op::nibbles ||
          (category(node.op) == Category::leaf && node.op != Op::input && node.op != Op::weight);
 }
 

@@ -169,6 +169,7 @@ class Lowering {
         return padded(node.operands[0], view_source(graph_, node, where), guards, zero(dtype));
       case Op::concat: return concat(node, where, guards);
       case Op::gather: return gather(node, where, guards);
+      case Op::nibbles: return nibble(node, where, guards);
       case Op::copy: return at(node.operands[0], where, guards);
       default: break;
     }
@@ -182,6 +183,16 @@ class Lowering {
       operands.push_back(sees_rounding(node.op) ? rounded(result) : result);
     }
     return apply(node.op, dtype, std::move(operands));
+  }
+
+  /// A shift down from the top of the byte keeps the sign, if there is one.
+  int nibble(const Node& node, Shape where, const Guards& guards) {
+    const DType dtype = node.type.dtype;
+    const Expr is_high = where.back() % 2;
+    where.back() = where.back() / 2;
+    const int byte = at(node.operands[0], where, guards), four = literal(int64_t{4}, dtype);
+    const int on_top = select({is_high - 1}, byte, apply(Op::shift_left, dtype, {byte, four}));
+    return apply(Op::shift_right, dtype, {on_top, four});
   }
 
   /// What one part of a concatenation would give.

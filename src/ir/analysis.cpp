@@ -34,7 +34,8 @@ std::vector<bool> constants_of(const Graph& graph) {
   std::vector<bool> constants;
   for (const Node& node : graph.nodes) {
     // The recipe runs on the CPU, which cannot run a launch.
-    bool constant = node.op != Op::input && node.op != Op::unpack && node.op != Op::launch &&
+    bool constant = node.op != Op::input && node.op != Op::unpack && node.op != Op::nibbles &&
+                    node.op != Op::launch &&
                     std::ranges::all_of(node.operands, [&](Value v) { return constants[v]; });
     for_each_size(node, [&](Expr size) { constant = constant && size.is_constant(); });
     constants.push_back(constant);

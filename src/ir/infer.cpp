@@ -20,11 +20,29 @@ bool can_multiply(DType left, DType right) {
   return right == (is_int8(left) ? DType::i8 : left);
 }
 
+/// Nothing computes in FP8.
+bool takes_fp8(const Node& node) {
+  switch (node.op) {
+    case Op::cast:
+    case Op::quantize:
+    case Op::unpack:
+    case Op::copy:
+    case Op::where:
+    case Op::matmul:
+    case Op::convolution: return true;
+    case Op::scatter: return node.text("combine") == "copy";
+    default:
+      return category(node.op) == Category::view || category(node.op) == Category::movement ||
+             info(node.op).typing == Typing::predicate;
+  }
+}
+
 class Inference {
  public:
   Inference(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}
 
   [[nodiscard]] Type result() const {
+    for (int i = 0; i < count(); ++i) expect(!is_fp8(in(i).dtype) || takes_fp8(node_), "no FP8");
     switch (category(node_.op)) {
       case Category::leaf: return leaf();
       case Category::scalar: return scalar();

@@ -16,7 +16,9 @@ std::vector<int> steps_from_narrow(const Graph& graph) {
   std::vector<int> steps(graph.size());
   for (Value value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
-    if (constants[value] || node.operands.empty() || !is_float(node.type.dtype)) continue;
+    if (constants[value] || node.operands.empty() || !is_float(node.type.dtype) ||
+        is_fp8(node.type.dtype))
+      continue;
     const bool is_step = node.op == Op::cast || category(node.op) == Category::view ||
                          ((node.op == Op::sub || node.op == Op::mul) &&
                           (graph[node.operands[1]].op == Op::literal ||

@@ -26,7 +26,8 @@ std::optional<Value> over_padding(Builder& b, Value scale, const Node& pad) {
 
 std::optional<Dequantized> search(Builder& b, Value value, int steps_left, bool takes_offset) {
   const Node& node = b[value];
-  if (steps_left == 0 || !is_float(node.type.dtype)) return std::nullopt;
+  const DType dtype = node.type.dtype;
+  if (steps_left == 0 || !is_float(dtype) || is_fp8(dtype)) return std::nullopt;
   if (widens(b.graph(), node)) return Dequantized{node.operands[0]};
   const auto operand = [&](int i) {
     return search(b, node.operands[i], steps_left - 1, takes_offset);
@@ -111,7 +112,7 @@ Value dequantize(Builder& b, const Dequantized& parts, Op widen, DType dtype) {
 
 bool widens(const Graph& graph, const Node& node) {
   return (node.op == Op::cast || node.op == Op::unpack) && is_float(node.type.dtype) &&
-         is_narrow(graph[node.operands[0]].type.dtype);
+         !is_fp8(node.type.dtype) && is_narrow(graph[node.operands[0]].type.dtype);
 }
 
 bool multiplies_fp8(const Graph& graph) {

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "ir/analysis.h"
+#include "passes/dequantized.h"
 #include "passes/guards.h"
 #include "passes/views.h"
 
@@ -14,11 +15,10 @@ struct Chain {
   std::vector<std::pair<Op, Value>> steps = {};
 };
 
-/// Whether a node makes floats of a product of integers, whose weights can take no scale.
-bool is_integer_layer(const Graph& graph, const Node& node) {
-  if (node.op != Op::cast || node.type.dtype != DType::f32) return false;
-  const Node& sums = graph[node.operands[0]];
-  return (sums.op == Op::convolution || sums.op == Op::matmul) && sums.type.dtype == DType::i32;
+/// Whether a node is the float sums of a product of narrow values, whose weights can take no scale.
+bool is_narrow_layer(const Graph& graph, const Node& node) {
+  return node.type.dtype == DType::f32 &&
+         multiplies_narrow(graph, node.op == Op::cast ? graph[node.operands[0]] : node);
 }
 
 /// The longest chain from each layer, by its last value.
@@ -26,7 +26,8 @@ std::map<Value, Chain> find_chains(const Graph& graph) {
   const std::vector<Values> users = users_of(graph);
   const std::vector<bool> constants = constants_of(graph);
   const auto is_layer = [&](const Node& node) {
-    if (node.op != Op::convolution && node.op != Op::matmul) return is_integer_layer(graph, node);
+    if (is_narrow_layer(graph, node)) return true;
+    if (node.op != Op::convolution && node.op != Op::matmul) return false;
     // Scaling weights that something else reads would store them twice.
     const Value weights = node.operands[1];
     return (node.op == Op::convolution || graph[weights].type.rank() == 2) &&
@@ -50,7 +51,7 @@ std::map<Value, Chain> find_chains(const Graph& graph) {
       if ((next.op == Op::add || next.op == Op::mul) && is_vector(other)) {
         chain.steps.emplace_back(next.op, other);
       } else if (next.op != Op::cast || compute_type(next.type.dtype) != compute_type(dtype) ||
-                 (is_half(next.type.dtype) && next.type.dtype != dtype)) {
+                 (size_of(next.type.dtype) < 4 && next.type.dtype != dtype)) {
         break;
       }
       last = users[last][0];
@@ -142,7 +143,7 @@ Graph fold_scales(const Graph& graph, const PassContext& context) {
     const bool is_exact = !affine.scale && (affine.shift == affine.own_bias || !is_half(stored));
 
     Value result = affine.layer;
-    const bool has_floats = !is_integer_layer(graph, graph[found->second.layer]);
+    const bool has_floats = !is_narrow_layer(graph, graph[found->second.layer]);
     if (has_floats && (is_exact || assume(b, context, folds_well(b, affine, stored)))) {
       if (affine.scale) result = scaled_layer(b, b[affine.layer], *affine.scale);
     } else if (has_floats && is_half(stored)) {

@@ -96,6 +96,7 @@ Value is_within(Builder& b, Value x, double bound) {
 }
 
 double greatest_of(DType dtype) {
+  if (is_fp8(dtype)) return dtype == DType::e4m3 ? 448 : 57344;
   if (is_half(dtype)) return dtype == DType::f16 ? 0x1.ffcp15 : 0x1.fep127;
   return dtype == DType::f32 ? FLT_MAX : DBL_MAX;
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/analysis.h"
+#include "passes/dequantized.h"
 #include "passes/guards.h"
 #include "passes/views.h"
 
@@ -74,7 +75,8 @@ Graph merge_parallel_convolutions(const Graph& graph, const PassContext& context
       const auto found = branches.find(value);
       return found == branches.end() || users[value].size() > 1 ? nullptr : &found->second;
     };
-    if (node.op == Op::convolution && constants[old[1]] && is_float(node.type.dtype)) {
+    if (node.op == Op::convolution && constants[old[1]] && is_float(node.type.dtype) &&
+        !multiplies_narrow(b.graph(), node)) {
       return (branches[b.current()] = {b.clone(node, node.operands), std::nullopt}).convolution;
     }
     if (node.op != Op::add || !branch(old[0])) return std::nullopt;

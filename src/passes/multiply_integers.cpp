@@ -22,7 +22,7 @@ class Layer {
   std::optional<Value> in_integers() {
     const std::optional<Dequantized> left = as_dequantized(b_, node_.operands[0]),
                                      right = as_dequantized(b_, node_.operands[1]);
-    if (!left || !right || !is_less(depth_of(right->stored), kDeepest + 1)) return std::nullopt;
+    if (!left || !right || !can_multiply(*left, *right)) return std::nullopt;
     const std::optional<Values> by_row = outside_sums(left->scales),
                                 by_column = outside_sums(right->scales),
                                 zero = outside_sums(left->zero ? Values{*left->zero} : Values{});
@@ -43,6 +43,16 @@ class Layer {
   }
 
  private:
+  [[nodiscard]] bool can_multiply(const Dequantized& left, const Dequantized& right) const {
+    const DType by = b_.dtype(right.stored);
+    if (is_int8(b_.dtype(left.stored))) {
+      return is_int8(by) && is_less(depth_of(right.stored), kDeepest + 1);
+    }
+    // Only tensor cores gain by FP8, and they have no use for a few channels to a group.
+    const bool is_dense = node_.op == Op::matmul || node_.integer("groups") == 1;
+    return is_fp8(by) && !left.zero && !right.zero && is_dense;
+  }
+
   /// The axes of a factor that a sum goes along. For an image, that is all but the batch.
   [[nodiscard]] Ints depth_axes(Value factor) const {
     const Ints all = identity_order(b_.type(factor).rank());
@@ -55,11 +65,7 @@ class Layer {
     return depth;
   }
 
-  /// A cast would round a 16-bit literal.
-  Value widened(Value part) {
-    if (b_[part].op != Op::literal) return b_.cast(part, wide_);
-    return b_.literal(b_[part].real("value"), {wide_, b_.shape(part)});
-  }
+  Value widened(Value part) { return b_.cast(cupola::widened(b_, part), wide_); }
 
   /// Each of `parts` compact and wide, unless one changes along the depth.
   std::optional<Values> outside_sums(Values parts) {
@@ -89,7 +95,7 @@ class Layer {
 
   /// The weights less their zero points, signed.
   std::optional<Value> centred(const Dequantized& weights) {
-    if (!weights.zero && b_.dtype(weights.stored) == DType::i8) return weights.stored;
+    if (!weights.zero && b_.dtype(weights.stored) != DType::u8) return weights.stored;
     Value whole = b_.cast(weights.stored, wide_);
     if (weights.zero) whole = b_.add(Op::sub, {whole, widened(*weights.zero)});
     return narrowed(whole, DType::i8);

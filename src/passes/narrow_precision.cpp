@@ -4,6 +4,7 @@
 
 #include "ir/analysis.h"
 #include "ir/rewrite.h"
+#include "passes/dequantized.h"
 #include "passes/passes.h"
 #include "passes/views.h"
 
@@ -74,6 +75,7 @@ Graph narrow_precision(const Graph& graph, const PassContext& context) {
 
   return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
     if (node.type.dtype != DType::f32 || constants[b.current()]) return std::nullopt;
+    if (multiplies_narrow(b.graph(), node)) return std::nullopt;
     if (!is_product(node.op) && !stays_narrow(graph[b.current()])) return std::nullopt;
     Node inner = node;
     const size_t count = node.op == Op::attention ? 3 : node.operands.size();  // Not its mask.

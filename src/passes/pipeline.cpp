@@ -27,6 +27,7 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(sink_views),
     CUPOLA_PASS(simplify),
     CUPOLA_PASS(recognize_quantization),
+    CUPOLA_PASS(carry_nans),
     CUPOLA_OPTIONAL_PASS(multiply_integers),
     CUPOLA_PASS(pool_integers),
     CUPOLA_PASS(keep_weights_narrow),

@@ -22,7 +22,7 @@ Graph pool_integers(const Graph& graph, const PassContext& context) {
       return std::nullopt;
     }
     std::optional<Dequantized> found = as_dequantized(b, node.operands[0]);
-    if (!found) return std::nullopt;
+    if (!found || !is_int8(b.dtype(found->stored))) return std::nullopt;
     // The arithmetic keeps the order if it is the same throughout, and no scale is negative.
     const auto is_uniform = [&](Value& part) {
       part = compact(b, part);

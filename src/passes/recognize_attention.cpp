@@ -85,7 +85,8 @@ Graph recognize_attention(const Graph& graph, const PassContext& context) {
   return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
     const DType dtype = node.type.dtype;
     if (node.op == Op::attention) return with_shared_heads(b, node);
-    if (node.op != Op::matmul || !is_float(dtype)) return std::nullopt;
+    if (node.op != Op::matmul || is_narrow(b.dtype(node.operands[0])) || !is_float(dtype))
+      return std::nullopt;
     const Node& mixing = graph[b.current()];
     const std::optional<Scores> scores = find_scores(graph, users, mixing.operands[0]);
     if (!scores) return std::nullopt;

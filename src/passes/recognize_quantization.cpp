@@ -35,10 +35,34 @@ std::optional<double> small_integer(const Graph& graph, Value value) {
     number = small_integer(graph, node.operands[0]);
   }
   const DType dtype = node.type.dtype;
-  const Bounds held = is_narrow(dtype) ? Bounds::of(dtype) : Bounds{-256, 256};
+  if (is_fp8(dtype)) return std::nullopt;
+  const Bounds held = is_int8(dtype) ? Bounds::of(dtype) : Bounds{-256, 256};
   const bool is_kept = number && dtype != DType::boolean && *number == std::round(*number) &&
                        held.contains({*number, *number});
   return is_kept ? number : std::nullopt;
+}
+
+/// What `value` clamps to the finite numbers of an FP8 dtype, if it does.
+std::optional<Value> clamped_to(DType fp8, const Graph& graph, Value value) {
+  const double greatest = greatest_of(fp8);
+  const auto under = [&](Value x, Op op, double bound) {
+    const Node& node = graph[x];
+    const bool clamps = node.op == op && graph[node.operands[1]].is_literal(bound);
+    return clamps ? std::optional(node.operands[0]) : std::nullopt;
+  };
+  // Where a cast gives NaN for what is out of range, the front end selects that before it.
+  if (const Node& node = graph[value]; node.op == Op::where) {
+    const Node& test = graph[node.operands[0]];
+    value = node.operands[2];
+    if (test.op != Op::lt) return std::nullopt;
+    const Node &limit = graph[test.operands[0]], &size = graph[test.operands[1]];
+    const bool is_idle = limit.op == Op::literal && is_float(limit.type.dtype) &&
+                         limit.real("value") >= greatest && size.op == Op::abs &&
+                         size.operands[0] == value;
+    if (!is_idle) return std::nullopt;
+  }
+  const std::optional<Value> above = under(value, Op::min, greatest);
+  return above ? under(*above, Op::max, -greatest) : std::nullopt;
 }
 
 class Recognizer {
@@ -48,7 +72,8 @@ class Recognizer {
 
   std::optional<Value> operator()(Rewriter& b, const Node& node) {
     if (node.op == Op::sub && widens(b.graph(), b[node.operands[0]])) return dequantize(b, node);
-    if (node.op != Op::cast || !is_narrow(node.type.dtype)) return std::nullopt;
+    if (is_fp8(node.type.dtype)) return saturated(b, graph_[b.current()]);
+    if (node.op != Op::cast || !is_int8(node.type.dtype)) return std::nullopt;
     const std::optional<Rounding> rounding = find_rounding(b, graph_[b.current()]);
     if (!rounding) return std::nullopt;
     const Value result = quantize(b, *rounding, node.type.dtype);
@@ -85,6 +110,17 @@ class Recognizer {
     const bool is_equal =
         first == own || assume(b, context_, b.add(Op::eq, {scale_of(first), scale_of(own)}));
     return is_equal ? first : own;
+  }
+
+  /// A node of the old graph as a `quantize` to FP8, if it saturates.
+  std::optional<Value> saturated(Rewriter& b, const Node& node) {
+    if (node.op != Op::cast && node.op != Op::quantize) return std::nullopt;
+    const DType dtype = node.type.dtype;
+    const Value given = node.operands[0];
+    const std::optional<Value> real = clamped_to(dtype, graph_, given);
+    const bool saturates = real || node.op == Op::quantize || dtype == DType::e4m3;
+    if (!saturates || !is_float(graph_[given].type.dtype)) return std::nullopt;
+    return b.add(Op::quantize, {shared(b, real.value_or(given))}, {}, {.dtype = dtype});
   }
 
   /// What a cast of the old graph is given, if that is whole and in range.

@@ -51,7 +51,7 @@ class Search {
           node.op == Op::softmax && node.ints("axes") == Ints{node.type.rank() - 1};
       return is_over_keys ? from(node.operands[0], true) : std::nullopt;
     }
-    if (node.op == Op::matmul) return Scores{value};
+    if (node.op == Op::matmul && !is_fp8(graph_[node.operands[0]].type.dtype)) return Scores{value};
     for (size_t side : sides_of(node)) {
       if (std::optional<Scores> scores = from(node.operands[side], true)) {
         scores->edits.push_back({value, side});

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ir/analysis.h"
+#include "passes/dequantized.h"
 #include "passes/guards.h"
 #include "passes/views.h"
 
@@ -93,7 +94,8 @@ std::optional<LinearMap> as_layer(Builder& b, const Node& node) {
                                               : element_count(filter) == element_count(matrix) &&
                                                     node.integer("groups") == 1 &&
                                                     all_are("strides", 1) && all_are("padding", 0);
-  if (!is_plain || !is_float(node.type.dtype)) return std::nullopt;
+  if (!is_plain || !is_float(node.type.dtype) || multiplies_narrow(b.graph(), node))
+    return std::nullopt;
   const DType dtype = node.type.dtype;
   const Value weights = b.cast(b.reshape(node.operands[1], matrix), DType::f64);
   return LinearMap{node.operands[0],         node.type.rank() - 1, weights, std::nullopt, dtype,

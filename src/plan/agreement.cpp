@@ -12,7 +12,8 @@ double tolerance(const Graph& region) {
   for (const Node& node : region.nodes) {
     const bool tf32 = node.attributes.contains("tf32") && node.integer("tf32") != 0;
     if (node.type.dtype == DType::f32) most = std::max(most, tf32 ? 1e-3 : 2e-5);
-    if (node.type.dtype == DType::f16) most = std::max(most, 1e-3);
+    // Tensor cores sum products of FP8 in about as many bits as float16 has.
+    if (node.type.dtype == DType::f16 || is_fp8(node.type.dtype)) most = std::max(most, 1e-3);
     if (node.type.dtype == DType::bf16) most = std::max(most, 8e-3);
   }
   return most;
@@ -33,7 +34,7 @@ bool is_unstable(const Node& node) {
     case Op::round:
     case Op::quantize:
     case Op::trunc: return true;
-    case Op::cast: return !is_float(node.type.dtype);
+    case Op::cast: return !is_float(node.type.dtype) || is_fp8(node.type.dtype);
     default: return info(node.op).typing == Typing::predicate;
   }
 }

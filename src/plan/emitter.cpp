@@ -51,7 +51,8 @@ bool Emitter::is_weight(Value value) const {
   const bool widens = std::ranges::any_of(graph.nodes, [&part = graph](const Node& node) {
     return node.op == Op::cast && is_narrow(part[node.operands[0]].type.dtype);
   });
-  return symbols_of(graph).empty() && !may_fault && !widens &&
+  const bool is_unpacked = graph_[look_through_views(graph_, value)].op == Op::nibbles;
+  return symbols_of(graph).empty() && !may_fault && !widens && !is_unpacked &&
          std::ranges::all_of(leaves, [&](Value leaf) {
            return problem_.region.inputs[graph_[leaf].integer("index")] == Storage::weight;
          });

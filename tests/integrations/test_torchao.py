@@ -11,7 +11,21 @@ from cupola.backend import backend
 ao = pytest.importorskip("torchao.quantization")
 
 BOUND = 0.05  # Several times bfloat16's error, and far from that of other weights.
-CONFIGS = {"weights": ao.Int8WeightOnlyConfig, "dynamic": ao.Int8DynamicActivationInt8WeightConfig}
+CONFIGS = {
+    "weights": ao.Int8WeightOnlyConfig(),
+    "dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
+    "float8 weights": ao.Float8WeightOnlyConfig(),
+    "int4": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(64)),
+    "asymmetric int4": ao.IntxWeightOnlyConfig(
+        torch.int4, ao.PerGroup(64), ao.MappingType.ASYMMETRIC
+    ),
+    "dynamic int4": ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(64)),
+}
+GPU_CONFIGS = {
+    "float8": ao.Float8DynamicActivationFloat8WeightConfig(),
+    "float8 rows": ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
+    "tiled int4": ao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +37,7 @@ def _inference():
 
 def quantized(config, device, dtype=torch.bfloat16):
     model = nn.Sequential(nn.Linear(256, 128), nn.GELU(), nn.Linear(128, 64))
-    ao.quantize_(model.eval().to(device, dtype), CONFIGS[config]())
+    ao.quantize_(model.eval().to(device, dtype), (CONFIGS | GPU_CONFIGS)[config])
     return model
 
 
@@ -31,26 +45,55 @@ def arithmetic(compiled):
     return {kernel.arithmetic for kernel in compiled.report.kernels} - {""}
 
 
-@pytest.mark.parametrize("config", CONFIGS)
-def test_int8_tensors_stay_narrow_and_can_be_refitted(config, device):
+def check_narrow_and_refitted(config, device, product, bytes_each):
     model, x = quantized(config, device), randn(40, 256).to(device, torch.bfloat16)
     compiled = build(model, [x], verify=True)
-    assert arithmetic(compiled) == {"i8" if config == "dynamic" else "bf16"}
-    assert compiled.report.memory.weights < 1.1 * (256 * 128 + 128 * 64)
+    assert arithmetic(compiled) == {product}
+    assert compiled.report.memory.weights < (bytes_each + 0.1) * (256 * 128 + 128 * 64)
     assert relative_error(compiled(x), model(x)) < BOUND
     other = quantized(config, device)
     compiled.refit(other.state_dict())
     assert relative_error(compiled(x), other(x)) < BOUND
 
 
+@pytest.mark.parametrize("config", CONFIGS)
+def test_tensors_stay_narrow_and_can_be_refitted(config, device):
+    product = "i8" if config == "dynamic" else "bf16"
+    check_narrow_and_refitted(config, device, product, 0.5 if "int4" in config else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", GPU_CONFIGS)
+def test_those_that_need_a_gpu(config):
+    if "int4" in config:  # It pads both layers to a depth of 1024.
+        check_narrow_and_refitted(config, "cuda", "bf16", 2.6)
+    else:
+        check_narrow_and_refitted(config, "cuda", "e4m3", 1)
+
+
+def test_float8_activations_on_the_cpu():
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    model, x = nn.Linear(256, 64).bfloat16(), randn(40, 256).bfloat16()
+    whole = {"granularity": ao.PerTensor(), "mm_config": Float8MMConfig()}
+    activations = QuantizeTensorToFloat8Kwargs(**whole)
+    weight = ao.Float8Tensor.from_hp(model.weight, act_quant_kwargs=activations, **whole)
+    model.weight = nn.Parameter(weight, requires_grad=False)
+    compiled = build(model, [x], verify=True)
+    assert arithmetic(compiled) == {"e4m3"}
+    assert relative_error(compiled(x), model(x)) < 0.01
+
+
 @pytest.mark.parametrize("freeze", [False, True])
-def test_torch_compile_follows_other_weights(freeze, device):
+@pytest.mark.parametrize("config", ["weights", "float8 weights", "int4"])
+def test_torch_compile_follows_other_weights(config, freeze, device):
     x = randn(3, 256).to(device, torch.bfloat16)
     options = {"freeze": freeze, "optimization_level": 0, "verify": False, "fallback": False}
-    for model in (quantized("weights", device), quantized("weights", device)):
+    for model in (quantized(config, device), quantized(config, device)):
         compiled = torch.compile(model, backend=backend, options=options)
         assert relative_error(compiled(x), model(x)) < BOUND
-    model.load_state_dict(quantized("weights", device).state_dict())
+    model.load_state_dict(quantized(config, device).state_dict())
     assert relative_error(compiled(x), model(x)) < BOUND
 
 

@@ -13,8 +13,12 @@ import torch
 from support import products
 from support.attention import attend, operands, plain_reference  # noqa: F401
 from support.harness import build, check
+from support.narrow_layers import Fp8Layer, coarse
+from support.quantized import assert_exact
 from support.tuning import assert_all_right
 from torch import nn, randn
+
+import cupola
 
 STANDS_IN = os.environ.get("CUPOLA_LIMITS") == "sm_75"
 
@@ -60,6 +64,17 @@ def test_every_candidate_is_right(tactic, tried):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not STANDS_IN, reason="needs CUPOLA_LIMITS=sm_75")
+def test_a_file_of_fp8_is_planned_again(tmp_path):
+    model, x = Fp8Layer(72, 160), coarse(200, 160)
+    x[3, 5] = torch.nan
+    cupola.save(build(model, [x], target="sm_89"), tmp_path / "model.cupola")
+    with pytest.warns(UserWarning, match="has no FP8"):
+        loaded = cupola.load(tmp_path / "model.cupola")
+    assert_exact(loaded, model, [x], "cuda")
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(STANDS_IN, reason="this process is the stand-in")
 def test_on_a_stand_in():
     done = subprocess.run(
@@ -70,4 +85,4 @@ def test_on_a_stand_in():
         text=True,
         check=False,
     )
-    assert f"{len(CASES)} passed" in done.stdout, done.stdout + done.stderr
+    assert f"{len(CASES) + 1} passed" in done.stdout, done.stdout + done.stderr

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import modelopt
 from support.harness import Function, build
 from support.quantized import check_exact, ops
 from torch import randn
@@ -111,28 +112,7 @@ def test_int8pack_mm(device):
     check(torch._weight_int8pack_mm, [x, weight, scales], device)
 
 
-@pytest.fixture(scope="module")
-def modelopt_op():
-    """ModelOpt's op, by its schema and its documented arithmetic."""
-
-    def quantize(x, amax, bits, exponent_bits, unsigned, narrow_range, *_):
-        top = torch.tensor(2.0 ** (bits - 1 + unsigned) - 1)
-        scale = (top / amax).masked_fill(amax <= 2**-24, 0)
-        whole = (x.float() * scale).round().clamp(0 if unsigned else -top - 1 + narrow_range, top)
-        return (whole / scale.masked_fill(scale == 0, 1)).to(x.dtype)
-
-    library = torch.library.Library("tensorrt", "FRAGMENT")
-    library.define(
-        "quantize_op(Tensor input, Tensor amax, int num_bits, int exponent_bits, bool unsigned, "
-        "bool narrow_range, str? trt_high_precision_dtype=None, int? block_size=None, "
-        "int? axis=None) -> Tensor"
-    )
-    library.impl("quantize_op", quantize, "CompositeExplicitAutograd")
-    library.impl("quantize_op", lambda x, *_: torch.empty_like(x), "Meta")
-    return library, torch.ops.tensorrt.quantize_op
-
-
-def test_modelopt(modelopt_op, device):
+def test_modelopt(device):
     def quantize(x, amax):
         forms = [
             (8, 0, False, False),
@@ -140,7 +120,7 @@ def test_modelopt(modelopt_op, device):
             (8, 0, True, False),
             (4, 0, False, False),
         ]
-        return [modelopt_op[1](x, each, *form) for form in forms for each in (amax, amax[1])]
+        return [modelopt.op(x, each, *form) for form in forms for each in (amax, amax[1])]
 
     x, amax = samples(0.02)[:-1], torch.rand(8) * 3
     amax[0] = 0
@@ -149,22 +129,18 @@ def test_modelopt(modelopt_op, device):
     torch.testing.assert_close(actual, quantize(x, amax), rtol=3e-7, atol=0, check_device=False)
 
 
-def test_modelopt_passes_a_nan_on_through_a_layer(modelopt_op):
-    weight, amax = randn(8, 16), torch.tensor(3.0)
+def test_modelopt_fp8(device):
+    def quantize(x, amax):
+        return [modelopt.fp8(x, each) for each in (amax, amax[1])]
 
-    def layer(x):
-        x, w = (modelopt_op[1](each, amax, 8, 0, False, False) for each in (x, weight))
-        return x @ w.T
-
-    x = randn(4, 16)
-    x[1, 2] = torch.nan
-    assert layer(x)[1].isnan().all()
-    torch.testing.assert_close(build(Function(layer), [x])(x), layer(x), equal_nan=True)
+    x, amax = samples(0.02), torch.rand(8) * 3
+    x[0, 1], amax[0] = torch.nan, 0
+    check(quantize, [x, amax], device)
 
 
-def test_modelopt_fp8_is_refused_by_name(modelopt_op):
-    model = Function(lambda x, amax: modelopt_op[1](x, amax, 8, 4, False, False))
-    with pytest.raises(cupola.UnsupportedError, match="such as FP8"):
+def test_modelopt_s_other_floats_are_refused_by_name():
+    model = Function(lambda x, amax: modelopt.op(x, amax, 8, 5, False, False))
+    with pytest.raises(cupola.UnsupportedError, match="other than E4M3"):
         build(model, [randn(4), torch.tensor(1.0)])
 
 

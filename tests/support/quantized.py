@@ -193,7 +193,7 @@ def assert_exact(compiled, model, inputs, device):
     with switched(torch.backends.mkldnn, "enabled", False), torch.backends.nnpack.flags(False):
         expected = model(*inputs)
     actual = place(compiled(*place(inputs, device)), "cpu")
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=False)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_stride=False)
 
 
 def check_exact(model, inputs, device, **options):

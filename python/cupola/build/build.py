@@ -25,6 +25,7 @@ from cupola.capture.traced import Traced
 from cupola.capture.tracing import hints_of
 from cupola.errors import InputError, UnsupportedError
 from cupola.lower.decompose import decompose
+from cupola.lower.tensor import FLOAT8
 from cupola.module import CompiledModule
 from cupola.options import TF32, Options, architecture_of, choose_tf32
 from cupola.report import Report
@@ -133,6 +134,8 @@ class Prepared:
         )
         narrow = half or (torch.float16 if has_tf32 else None)  # TF32 has its mantissa.
         dtypes = {narrow or torch.float32}.union(*(x.dtypes for _, x in translation.engines))
+        # Eager rounds to FP8 where the engine does, and tensor cores sum it in about 16 bits.
+        dtypes = {torch.float16 if dtype in FLOAT8 else dtype for dtype in dtypes}
         ours = {node for part, _ in translation.engines for node in part.nodes}
         return Built(
             CompiledModule(executor, state, report),

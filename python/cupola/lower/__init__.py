@@ -21,6 +21,7 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     reductions,
     resize,
     sampling,
+    scaled,
     scans,
     scatter,
     selection,

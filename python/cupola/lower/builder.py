@@ -9,7 +9,7 @@ import torch
 from cupola import _core
 from cupola.base.formula import Extent
 from cupola.errors import UnsupportedError
-from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, broadcast_shapes
+from cupola.lower.tensor import FLOAT8, Operand, Scalar, Shape, Tensor, broadcast_shapes
 from cupola.options import TF32
 
 _DTYPE_NAMES = {
@@ -23,8 +23,17 @@ _DTYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
     torch.float64: "f64",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
 }
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+
+# Nothing computes in FP8. These ops take it, as a scatter that only copies does.
+_TAKING_FLOAT8 = {
+    *("cast", "quantize", "copy", "where", "eq", "ne", "lt", "le", "matmul", "convolution"),
+    *("reshape", "permute", "broadcast", "slice", "pad", "unfold"),
+    *("concat", "gather", "prefix", "overwrite"),
+}
 
 
 class Builder:
@@ -70,6 +79,9 @@ class Builder:
         """Appends a node. `dtype` and `shape` count only where the op declares them."""
         if dtype not in _DTYPE_NAMES:
             raise UnsupportedError(f"the dtype {dtype}")
+        takes_float8 = op in _TAKING_FLOAT8 or attributes.get("combine") == "copy"
+        if not takes_float8 and any(x.dtype in FLOAT8 for x in operands):
+            raise UnsupportedError("arithmetic in FP8")
         graph = self.graph
         value = graph.add(op, [x.value for x in operands], attributes, _DTYPE_NAMES[dtype], shape)
         result = Tensor(self, value, _DTYPES[graph.dtype(value)], tuple(graph.shape(value)))
@@ -95,7 +107,7 @@ class Builder:
 
     def full(self, value: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Tensor:
         """A number throughout, rounded as it would be if stored."""
-        if dtype in (torch.float16, torch.bfloat16) and isinstance(value, int | float):
+        if dtype in (torch.float16, torch.bfloat16, *FLOAT8) and isinstance(value, int | float):
             value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
         return self.literal(value, dtype, shape)
 

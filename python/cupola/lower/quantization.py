@@ -17,6 +17,8 @@ from cupola.lower.tensor import Operand, Tensor, promote, replaced
 
 _BYTES = (torch.int8, torch.uint8)
 _LEAST_AMAX = 2.0**-24  # Up to here, ModelOpt gives zeros.
+_GREATEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
+_LEAST_FP8_AMAX = _GREATEST_FP8 / torch.finfo(torch.float32).max  # Up to here, it counts as 1.
 
 
 def _decomposed(name: str, *overloads: str) -> list[str]:
@@ -182,15 +184,23 @@ def modelopt_quantize(
     narrow_range: bool,
     *_: object,
 ) -> Tensor:
+    amax = amax.to(torch.float32)
+    if (bits, exponent_bits) == (8, 4):
+        return out.cast(_modelopt_fp8(x.to(torch.float32), amax))
     if exponent_bits:
-        raise UnsupportedError("a format of floats, such as FP8")
+        raise UnsupportedError("a format of floats other than E4M3")
     high = 2 ** (bits - 1 + unsigned) - 1
     low = 0 if unsigned else -high if narrow_range else -high - 1
-    amax = amax.to(torch.float32)
     inverse = (amax <= _LEAST_AMAX).where(0, (1 / amax) * high)
     step = (amax <= _LEAST_AMAX).where(0, 1 / inverse)
-    # The op passes a NaN on, which eight bits cannot hold, so its values stay floats.
-    return out.cast(_rounded(x.to(torch.float32) * inverse, 0, low, high) * step)
+    whole = _through_bytes(_rounded(x.to(torch.float32) * inverse, 0, low, high), low, high)
+    return x.ne(x).where(x, out.cast(whole * step))
+
+
+def _modelopt_fp8(x: Tensor, amax: Tensor) -> Tensor:
+    inverse = (1 / (amax <= _LEAST_FP8_AMAX).where(1, amax)) * _GREATEST_FP8
+    narrow = x.builder.add("quantize", [x * inverse], torch.float8_e4m3fn)
+    return narrow.to(torch.float32) * (1 / inverse)
 
 
 def _rounded(scaled: Tensor, zero: Operand, low: Operand, high: Operand) -> Tensor:

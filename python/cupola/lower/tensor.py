@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -11,7 +13,7 @@ import torch
 
 from cupola._core import Size
 from cupola.base.formula import Extent, same
-from cupola.errors import InputError
+from cupola.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from cupola.lower.builder import Builder
@@ -20,6 +22,9 @@ Shape: TypeAlias = Sequence[Extent]
 Scalar: TypeAlias = Extent | float
 Operand: TypeAlias = "Tensor | Scalar"
 
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+_LAST_TO_ROUND_DOWN = 464  # To 448, the greatest e4m3.
 _ON_BOOLEANS = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and"}
 _AS_EXTREME = {"add": "max", "mul": "min"}  # Also on booleans.
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
@@ -57,10 +62,18 @@ class Tensor:
         return self.builder.add(op, [self], **attributes)
 
     def to(self, dtype: torch.dtype) -> Tensor:
-        return self if dtype == self.dtype else self.builder.add("cast", [self], dtype)
+        if dtype == self.dtype:
+            return self
+        x = self
+        if dtype == torch.float8_e4m3fn and not _e4m3_saturates():
+            x = x.to(torch.float32)
+            x = (x.unary("abs") > _LAST_TO_ROUND_DOWN).where(math.nan, x)
+        return self.builder.add("cast", [x], dtype)
 
     def widen(self) -> Tensor:
         """In the dtype that eager accumulates floats in."""
+        if self.dtype in FLOAT8:  # PyTorch does not promote those.
+            return self.to(torch.float32)
         return self.to(torch.promote_types(self.dtype, torch.float32))
 
     def reshape(self, shape: Shape) -> Tensor:
@@ -286,6 +299,8 @@ def require_one_dtype(*operands: Tensor | None) -> None:
     dtypes = dict.fromkeys(str(x.dtype) for x in operands if x is not None)
     if len(dtypes) > 1:
         raise InputError(f"mixes {' and '.join(dtypes)}: give the model and its inputs one dtype")
+    if any(x is not None and x.dtype in FLOAT8 for x in operands):
+        raise UnsupportedError("arithmetic in FP8")
 
 
 def promote(a: Operand, b: Operand) -> torch.dtype:
@@ -293,6 +308,12 @@ def promote(a: Operand, b: Operand) -> torch.dtype:
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype:
         return a.dtype
     return torch.result_type(_representative(a), _representative(b))
+
+
+@functools.cache
+def _e4m3_saturates() -> bool:
+    """Older releases of PyTorch cast a number that is out of range to NaN."""
+    return not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
 def _representative(x: Operand) -> Any:

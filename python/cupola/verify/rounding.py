@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from cupola.base.torch_private import OpOverload, TorchDispatchMode, pytree, schema_of
+from cupola.lower.tensor import FLOAT8
 from cupola.options import TF32
 
 _MATMULS = {"addbmm", "addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm", "tensordot"}
@@ -22,6 +23,7 @@ _SUMS = {
 }
 _CHOICES = {"argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk"}
 _QUANTIZERS = ("quantize_", "fake_quantize_")
+_NARROW_PRODUCTS = ("_scaled_mm", "_weight_int")
 _SPREAD_OF_SUMS = 1e-5  # How far long float32 sums differ when their order does.
 _FUSED_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
@@ -81,6 +83,8 @@ class _Widened(TorchDispatchMode):  # type: ignore[no-untyped-call]
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
         if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
             return value
+        if dtype in FLOAT8:  # Rounding to it is part of what the model computes.
+            return value
         wide = torch.promote_types(dtype, self._dtype)
         return value.to(wide) if isinstance(value, torch.Tensor) else wide
 
@@ -116,12 +120,17 @@ class Shaken(TorchDispatchMode):  # type: ignore[no-untyped-call]
             return op(*args, **kwargs)
         if name in _CHOICES and self._can_shake(args[0]):
             return self._choose(op, args, kwargs)
-        if name.startswith(_QUANTIZERS) and self._can_shake(args[0]):
+        is_cast_to_fp8 = any(each in FLOAT8 for each in _dtypes_among(args, kwargs))
+        if (name.startswith(_QUANTIZERS) or is_cast_to_fp8) and args and self._can_shake(args[0]):
             # What lies this near to a tie may round either way.
             noise = self._uniform(args[0], 1 - _SPREAD_OF_SUMS, 1 + _SPREAD_OF_SUMS)
             return op(args[0] * noise, *args[1:], **kwargs)
         is_product = name.startswith("conv") or name in _MATMULS | _RECURRENT | _FUSED_LAYERS
-        if is_product or name == "scaled_dot_product_attention":
+        if (
+            is_product
+            or name.startswith(_NARROW_PRODUCTS)
+            or name == "scaled_dot_product_attention"
+        ):
             if self._narrow:  # A fourth operand would be a mask or a setting.
                 args = [*(self._shake(x, self._narrow) for x in args[:3]), *args[3:]]
             return pytree.tree_map(lambda x: self._shake(x, self._narrow), op(*args, **kwargs))
@@ -147,12 +156,16 @@ class Shaken(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _can_shake(self, x: Any) -> bool:
         is_float = isinstance(x, torch.Tensor) and _is_plain(x) and x.is_floating_point()
-        return is_float and x.device.type == self._generator.device.type
+        return is_float and x.dtype not in FLOAT8 and x.device.type == self._generator.device.type
 
     def _uniform(self, like: torch.Tensor, low: float, high: float) -> torch.Tensor:
         wide = torch.promote_types(like.dtype, torch.float32)
         drawn = torch.empty_like(like, dtype=wide).uniform_(low, high, generator=self._generator)
         return drawn.to(like.dtype)
+
+
+def _dtypes_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.dtype]:
+    return [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
 
 
 def _overwrites_twice(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -103,10 +103,13 @@ class Translator {
   }
 
   int quantize(int value, DType to) {
-    const DType from = dtype(value);
-    const int above =
-        apply(Op::max, {apply(Op::round, {value}), constant(identity(Op::max, to), from)});
-    return cast(apply(Op::min, {above, constant(identity(Op::min, to), from)}), to);
+    const auto clamped = [&](int x, Scalar low, Scalar high) {
+      const int above = apply(Op::max, {x, constant(low, dtype(x))});
+      return cast(apply(Op::min, {above, constant(high, dtype(x))}), to);
+    };
+    if (to == DType::e4m3) return cast(value, to);
+    if (to == DType::e5m2) return clamped(value, -57344., 57344.);
+    return clamped(apply(Op::round, {value}), identity(Op::max, to), identity(Op::min, to));
   }
 
   /// Sums floats as doubles, so that the error does not grow with the length of a row.

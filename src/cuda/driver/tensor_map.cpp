@@ -11,6 +11,8 @@ namespace {
 
 CUtensorMapDataType data_type_of(const TensorMap& map) {
   switch (map.dtype) {
+    case DType::e4m3:
+    case DType::e5m2:
     case DType::u8:
     case DType::i8: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     case DType::i32: return CU_TENSOR_MAP_DATA_TYPE_INT32;

@@ -22,7 +22,7 @@ CUPOLA_DEVICE auto wrapping(T x) {
 
 template <class To, class From>
 CUPOLA_DEVICE Wide<To> cast(From x) {
-  if constexpr (is_half<To> && sizeof(From) > 1) {
+  if constexpr (is_fp8<To> || (is_half<To> && sizeof(From) > 1)) {
     return widen(narrow<To>(f32(x)));
   } else if constexpr (is_float<From> && sizeof(To) < 4 && !is_same<To, bool>) {
     return To(i64(x));
@@ -32,7 +32,7 @@ CUPOLA_DEVICE Wide<To> cast(From x) {
 }
 
 template <class To, class From>
-CUPOLA_DEVICE To quantize(From x) {
+CUPOLA_DEVICE To saturate(From x) {
   const f32 real = is_same<From, f32> ? x : ::rint(x);  // Narrowing a double could make a tie.
   i32 whole;
   if constexpr (is_same<To, u8>) {
@@ -42,6 +42,15 @@ CUPOLA_DEVICE To quantize(From x) {
   }
   __builtin_assume(whole == To(whole));
   return whole;
+}
+
+template <class To, class From>
+CUPOLA_DEVICE Wide<To> quantize(From x) {
+  if constexpr (is_fp8<To>) {
+    return widen(To{u8(saturate_pair<To>(f32(x), 0))});
+  } else {
+    return saturate<To>(x);
+  }
 }
 
 /// Never contracted into a sum: softmax's x * scale - max(x * scale) must be exactly zero.

@@ -20,12 +20,18 @@ using i64 = long long;
 using f32 = float;
 using f64 = double;
 
-/// The 16-bit floats are storage only: arithmetic is done in f32.
+/// The floats of 16 and 8 bits are storage only: arithmetic is done in f32.
 struct f16 {
   u16 bits;
 };
 struct bf16 {
   u16 bits;
+};
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
 };
 
 template <class A, class B>
@@ -47,7 +53,9 @@ using Choose = typename Chooser<First, A, B>::Type;
 template <class T>
 constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 template <class T>
-constexpr bool is_float = is_half<T> || is_same<T, f32> || is_same<T, f64>;
+constexpr bool is_fp8 = is_same<T, e4m3> || is_same<T, e5m2>;
+template <class T>
+constexpr bool is_float = is_half<T> || is_fp8<T> || is_same<T, f32> || is_same<T, f64>;
 
 template <class T>
 CUPOLA_DEVICE T widen(T x) {
@@ -59,6 +67,52 @@ CUPOLA_DEVICE f32 widen(f16 x) {
   return wide;
 }
 CUPOLA_DEVICE f32 widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
+
+/// Two FP8 values as two f16, which hold them exactly.
+template <class T>
+CUPOLA_DEVICE u32 as_f16_pair(u16 pair) {
+  const u32 high = __byte_perm(pair, 0, 0x1404);  // An e5m2 is the high byte of an f16.
+  if constexpr (is_same<T, e5m2>) return high;
+  u32 wide;
+#if CUPOLA_CAPABILITY >= 89
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+#else
+  // Only a NaN carries into the top of the exponent. The biases differ by a factor of 256.
+  const u32 magnitudes = high >> 1 & 0x3f803f80, nans = magnitudes + 0x00800080 & 0x40004000;
+  const u32 small = high & 0x80008000 | magnitudes | nans;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(wide) : "r"(small), "r"(0x5c005c00));
+#endif
+  return wide;
+}
+CUPOLA_DEVICE f32 widen(e4m3 x) { return widen(f16{u16(as_f16_pair<e4m3>(x.bits))}); }
+CUPOLA_DEVICE f32 widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
+
+/// Two values as the nearest finite ones of the FP8 type T. NaN stays NaN.
+template <class T>
+CUPOLA_DEVICE u16 saturate_pair(f32 low, f32 high) {
+#if CUPOLA_CAPABILITY >= 89
+  u16 pair;
+  if constexpr (is_same<T, e4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+#else
+  const auto bits = [](f32 x) -> u32 {
+    constexpr bool kIsFine = is_same<T, e4m3>;
+    constexpr u32 kShift = kIsFine ? 20 : 21, kRebias = 127 - (kIsFine ? 7 : 15) << 23;
+    constexpr u32 kRounder = kRebias + (kShift + 1 << 23);  // Its last place is a subnormal's.
+    const f32 size = fminf(fabsf(x), kIsFine ? 448 : 57344);
+    const u32 word = __float_as_uint(size);
+    const u32 subnormal = __float_as_uint(size + __uint_as_float(kRounder)) - kRounder;
+    const u32 normal = word - kRebias + (1 << kShift - 1) - 1 + (word >> kShift & 1) >> kShift;
+    const u32 number = word < kRebias + (1 << 23) ? subnormal : normal;
+    return x != x ? 0x7f : __float_as_uint(x) >> 24 & 0x80 | number;
+  };
+  return bits(low) | bits(high) << 8;
+#endif
+}
 
 /// The type that arithmetic on T is done in.
 template <class T>
@@ -80,6 +134,9 @@ CUPOLA_DEVICE T narrow(Wide<T> x) {
     rounded.bits = x != x ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
 #endif
     return rounded;
+  } else if constexpr (is_fp8<T>) {
+    const bool overflows = is_same<T, e5m2> && fabsf(x) >= 61440;  // The next value is infinity.
+    return T{u8(saturate_pair<T>(x, 0) + overflows)};
   } else {
     return x;
   }

@@ -95,8 +95,10 @@ std::optional<Gate> find_gate(const Region& region, Emitter& emitter) {
   const Values anchors = region.anchors();
   const std::optional<Perceptron> layers = as_perceptron(emitter, anchors);
   const DType dtype = b.dtype(anchors[0]);
-  if (!layers || compute_type(dtype) != DType::f32 || layers->depth % chunk_of(dtype) != 0 ||
-      layers->columns % 4 != 0 || !ends_in(emitter, region.graph.outputs, anchors[1])) {
+  const auto has_floats = [&](Value layer) { return b.dtype(b[layer].operands[0]) == dtype; };
+  if (!layers || !std::ranges::all_of(anchors, has_floats) || compute_type(dtype) != DType::f32 ||
+      layers->depth % chunk_of(dtype) != 0 || layers->columns % 4 != 0 ||
+      !ends_in(emitter, region.graph.outputs, anchors[1])) {
     return std::nullopt;
   }
   Gate gate{*layers, dtype,

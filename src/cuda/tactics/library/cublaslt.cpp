@@ -209,7 +209,7 @@ std::vector<Proposal> propose(const Problem& problem) {
   const std::optional<Value> anchor = find_product(problem.region);
   if (!anchor) return {};
   const Node& node = problem.region.graph[*anchor];
-  const DType dtype = node.type.dtype;
+  const DType dtype = problem.region.graph[node.operands[0]].type.dtype;
   if (!is_library_dtype(dtype, problem.target)) return {};
   const Expr n = node.type.shape.back();
   const Expr k = problem.region.graph[node.operands[0]].type.shape.back();

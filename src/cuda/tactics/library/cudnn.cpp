@@ -42,7 +42,7 @@ std::vector<Proposal> propose(const Problem& problem) {
   if (!anchor) return {};
   const Graph& graph = problem.region.graph;
   const Node& node = graph[*anchor];
-  const DType dtype = node.type.dtype;
+  const DType dtype = graph[node.operands[0]].type.dtype;
   const Type& filter = graph[node.operands[1]].type;
   if (!is_library_dtype(dtype, problem.target) || node.sizes("strides").size() > 3) return {};
   if (filter.elements().range().min == 0) return {};  // cuDNN takes no empty sum.

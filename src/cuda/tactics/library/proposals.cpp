@@ -92,7 +92,8 @@ std::vector<Proposal> propose_forms(const Problem& problem, const Tactic& tactic
 }
 
 bool is_library_dtype(DType dtype, const Target& target) {
-  return is_float(dtype) && (dtype != DType::bf16 || hardware_of(target).has.bf16);
+  return is_float(dtype) && !is_fp8(dtype) &&
+         (dtype != DType::bf16 || hardware_of(target).has.bf16);
 }
 
 bool can_ask_library(const Problem& problem) {
