@@ -29,7 +29,7 @@ requirements = $(PYTHON) -c 'import tomllib; \
 .PHONY: demo wheel test test-gpu sanitize races fuzz benchmark pages soak opinfo operator-page zoo \
   lint lint-python lint-native format clean same-python
 
-demo: $(VENV)/cupola.done $(VENV)/demo.done  ## ARGS="photo.jpg --weights FILE"
+demo: $(VENV)/cupola.done $(VENV)/demo.done  ## ARGS="photo.jpg --weights FILE --quantize int8"
 	$(VENV)/bin/python examples/classify.py $(ARGS)
 
 # auditwheel fails if the wheel needs more of a system than the manylinux tag that it gives it.

@@ -42,6 +42,10 @@ class Case:
         with cudnn_flag("allow_tf32", False):
             self._references = [self.model(*cast(x, wide)).double() for x in self.input_sets[:2]]
         self.model.to(self.dtype)
+        self.quantize, self.calibration = (
+            workload.quantize,
+            workload.calibration(device, self.dtype),
+        )
         self.precision = "fp16" if workload.as_fp16 else None
         with torch.autocast(device.type, torch.float16, enabled=workload.as_fp16):
             self.tolerance = max(3 * self.error(self.model), 1e-5)

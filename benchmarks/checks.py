@@ -43,7 +43,8 @@ def time_over(peer: str) -> Callable[[Record, Record], float]:
 
 
 def error_over_bound(cupola: Record, workload: Record) -> float:
-    return math.inf if cupola["error"] is None else float(cupola["error"] / workload["tolerance"])
+    bound = (workload | cupola)["tolerance"]  # A quantised engine has its own.
+    return math.inf if cupola["error"] is None else float(cupola["error"] / bound)
 
 
 def memory_over_budget(cupola: Record, workload: Record) -> float:

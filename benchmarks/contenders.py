@@ -57,6 +57,8 @@ def measure_cupola(
     """Compiles into `cache`, which is empty. With a `scratch` folder, also saves and loads."""
     os.environ["CUPOLA_CACHE_DIR"] = str(cache)
     build = partial(cupola.compile, case.model, case.inputs, precision=case.precision)
+    if case.quantize:
+        build = partial(build, quantize=case.quantize, calibration=case.calibration, max_error=None)
     allocated_before = case.allocated()
     fresh, build_seconds = case.timed(build)
     if report:
@@ -73,6 +75,8 @@ def measure_cupola(
         "workspace_bytes": memory.workspace,
         "error": case.error(fresh),
     }
+    if case.quantize:
+        record |= _of_quantization(fresh, case)
     if case.on_gpu:  # Of the weights, only the state goes through PyTorch's allocator.
         allocated = case.peak(lambda: fresh(*case.inputs)) - allocated_before
         record["memory_bytes"] = memory.weights + allocated - sum(x.nbytes for x in fresh.buffers())
@@ -81,6 +85,19 @@ def measure_cupola(
     if scratch is None:
         return record | asdict(measure(fresh, case.input_sets, case.device))
     return record | _beside_loaded(fresh, case, scratch)
+
+
+def _of_quantization(fresh: cupola.CompiledModule, case: Case) -> Record:
+    """`verify` has held the engine to its simulation, whose error now bounds the engine's."""
+    found, comparison = fresh.report.quantization, fresh.report.comparison
+    if not (found and found.simulated_error and comparison):
+        raise RuntimeError(f"not quantised, or not verified: {' '.join(fresh.report.notices)}")
+    return {
+        "tolerance": case.tolerance + 1.5 * found.simulated_error,
+        "simulated_error": found.simulated_error,
+        "distance_from_simulation": comparison.error,
+        "quantized_layers": sum(layer.weights is not None for layer in found.layers),
+    }
 
 
 def _beside_loaded(fresh: cupola.CompiledModule, case: Case, scratch: Path) -> Record:

@@ -51,7 +51,7 @@ def _row(results: Results, workload: str) -> dict[str, str]:
         "Host, µs": microseconds(cupola["host_us"]) if has_host else "",
         "Build, s": f"{cupola['build_seconds']:.0f}" if "build_seconds" in cupola else "",
         "Memory, MiB": f"{cupola['memory_bytes'] / MIB:,.0f}" if "memory_bytes" in cupola else "",
-        "Error (bound)": f"{_error(cupola)} ({entry['tolerance']:.1e})"
+        "Error (bound)": f"{_error(cupola)} ({(entry | cupola)['tolerance']:.1e})"
         if "error" in cupola
         else "",
     }

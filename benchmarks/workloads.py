@@ -31,6 +31,8 @@ class Workload:
     """Whether Cupola is asked for `precision="fp16"`. Eager under autocast then sets the bound."""
     is_large: bool = False
     """Whether it is made on the device and judged against float32, to save time and memory."""
+    quantize: str | None = None
+    """With `max_error=None`, as random weights say nothing of accuracy."""
 
     def model(self, device: torch.device | str = "cpu") -> nn.Module:
         """In float32, with the same weights every time."""
@@ -42,6 +44,13 @@ class Workload:
     def input_sets(self, device: torch.device, dtype: torch.dtype) -> list[Inputs]:
         """Four different sets of inputs, in PyTorch's default layout."""
         torch.manual_seed(1)
+        return [cast(self.draw(self.batch, device), dtype) for _ in range(4)]
+
+    def calibration(self, device: torch.device, dtype: torch.dtype) -> list[Inputs] | None:
+        """Other inputs than those that are measured, if the mode has a use for them."""
+        if self.quantize not in ("int8", "fp8"):
+            return None
+        torch.manual_seed(2)
         return [cast(self.draw(self.batch, device), dtype) for _ in range(4)]
 
 
@@ -268,6 +277,24 @@ GROUPS = {
             f"{name}_turing": replace(_SMALL_BATCHES[name], limits="sm_75")
             for name in ("resnet50", "bert_base")
         },
+    },
+}
+_IN_FLOATS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
+_IN_FLOATS["resnet50_b64_portable"] = replace(_IN_FLOATS["resnet50_b64"], limits="sm_89")
+GROUPS["quantised"] = {
+    "resnet50_b64_portable": _IN_FLOATS["resnet50_b64_portable"],
+    **{
+        f"{name}_{mode.replace('-', '_')}": replace(_IN_FLOATS[name], quantize=mode)
+        for name, modes in {
+            "resnet50_b64_portable": ["int8"],
+            "resnet50_b256": ["int8"],
+            "resnet50": ["int8"],
+            "bert_base_b32": ["int8", "fp8"],
+            "flux_blocks": ["fp8"],
+            "sdxl_unet": ["fp8"],
+            "llama_8b_decode": ["int8-weights", "fp8-weights", "int4-weights"],
+        }.items()
+        for mode in modes
     },
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -35,13 +35,23 @@ def main() -> None:
         print("No GPU found: running on the CPU back end, in float32.")
     model = model.eval().requires_grad_(False).to(device, dtype)
     config = resolve_model_data_config(model)  # type: ignore[no-untyped-call]
-    image = create_transform(**config)(photograph).unsqueeze(0).to(device, dtype)
+    transform = create_transform(**config)
+    image = transform(photograph).unsqueeze(0).to(device, dtype)
+    crops = (
+        [transform(x).unsqueeze(0) for x in crops_of(photograph)] if arguments.quantize else None
+    )
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "resnet50.cupola"
         start = time.perf_counter()
-        fast = cupola.compile(model, (image,))
+        try:
+            fast = cupola.compile(model, (image,), quantize=arguments.quantize, calibration=crops)
+        except cupola.Error as error:
+            fail(str(error))
         print(f"Compiled timm/{MODEL} in {time.perf_counter() - start:.1f} s.")
+        if found := fast.report.quantization:
+            count = sum(layer.weights is not None for layer in found.layers)
+            print(f"Quantised {count} of {len(found.layers)} layers, on crops of the photograph.")
 
         cupola.save(fast, path)
         start = time.perf_counter()
@@ -52,6 +62,15 @@ def main() -> None:
         print(f"\n{arguments.photograph.name}:")
         print_top_five(fast(image))
         print_comparison(model, fast, image)
+
+
+def crops_of(photograph: Image.Image) -> list[Image.Image]:
+    """They stand in for the few hundred varied photographs that a real calibration should have."""
+    width, height = photograph.size
+    corners = [(x * width // 8, y * height // 8) for x in range(3) for y in range(3)]
+    return [
+        photograph.crop((x, y, x + width * 3 // 4 + 1, y + height * 3 // 4 + 1)) for x, y in corners
+    ]
 
 
 def print_top_five(logits: Tensor) -> None:
@@ -124,6 +143,9 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         metavar="FILE",
         help=f"a safetensors or PyTorch file (default: timm/{MODEL} from the Hugging Face hub)",
+    )
+    parser.add_argument(
+        "--quantize", metavar="MODE", help="int8, fp8, int8-weights, fp8-weights or int4-weights"
     )
     return parser.parse_args()
 

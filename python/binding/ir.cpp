@@ -10,6 +10,7 @@
 #include "engine/evaluate.h"
 #include "fuse/fuse.h"
 #include "fuse/program.h"
+#include "passes/fake_quantize.h"
 #include "passes/fold_constants.h"
 #include "passes/pad_to_bounds.h"
 #include "passes/passes.h"
@@ -82,6 +83,18 @@ void bind_graph(nb::module_& module) {
     for (Expr size : draft.graph.nodes.at(value).type.shape) sizes.append(wrap(size));
     return sizes;
   };
+  using Name = std::optional<std::string>;
+  const auto rounding = [](Rounding* self, Value value, int axis, const Name& dtype,
+                           std::optional<Value> scale, std::optional<Value> smoothing,
+                           const Name& weights, int64_t group) {
+    const auto parse = [](const Name& name) {
+      return name ? std::optional(parse_dtype(*name)) : std::nullopt;
+    };
+    new (self) Rounding{value, axis, parse(dtype), scale, smoothing, parse(weights), group};
+  };
+  nb::class_<Rounding>(module, "Rounding")
+      .def("__init__", rounding, "value"_a, "axis"_a, "dtype"_a.none(), "scale"_a.none(),
+           "smoothing"_a.none(), "weights"_a.none(), "group"_a);
   nb::class_<Draft>(module, "Graph")
       .def(nb::init())
       .def("add", add, "op"_a, "operands"_a = nb::tuple(), "attributes"_a = nb::dict(),
@@ -100,6 +113,10 @@ void bind_graph(nb::module_& module) {
           [](Draft& d, const Values& values) { d.graph.outputs = values; })
       .def("padded", [](const Draft& draft,
                         const Bindings& sizes) { return Draft{pad_to_bounds(draft.graph, sizes)}; })
+      .def("fake_quantized",
+           [](const Draft& draft, const std::vector<Rounding>& roundings) {
+             return Draft{fake_quantize(draft.graph, roundings)};
+           })
       .def("__str__", [](const Draft& draft) { return format_as(draft.graph); });
 }
 

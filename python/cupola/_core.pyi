@@ -38,6 +38,20 @@ class Size:
     def __mod__(self, other: Size | int) -> Size | int: ...
     def __rmod__(self, other: int) -> Size | int: ...
 
+class Rounding:
+    """How the readers of a value see it: src/passes/fake_quantize.h has the meanings."""
+
+    def __init__(
+        self,
+        value: int,
+        axis: int,
+        dtype: str | None,
+        scale: int | None,
+        smoothing: int | None,
+        weights: str | None,
+        group: int,
+    ) -> None: ...
+
 class Graph:
     """The IR, as docs/ir.md describes it. A value is an int, and a dtype is "f16" or the like."""
 
@@ -58,6 +72,7 @@ class Graph:
     def shape(self, value: int) -> list[Size | int]: ...
     def padded(self, sizes: Mapping[str, int]) -> Graph:
         """With a bound for each size that a `prefix` counts, unless that is huge at `sizes`."""
+    def fake_quantized(self, roundings: Sequence[Rounding]) -> Graph: ...
 
 class Folded:
     """What an engine's recipe has made of a state_dict."""

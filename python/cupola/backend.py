@@ -8,13 +8,14 @@ from torch import fx
 
 from cupola.compiler import compile
 from cupola.dynamo import submodules
+from cupola.dynamo.calibration import calibrated
 from cupola.dynamo.graph import CompiledGraph
 from cupola.errors import InputError
-from cupola.options import Options, parse_switch, reject_unknown
+from cupola.options import MAX_ERROR, Options, Quantize, parse_switch, reject_unknown
 
 _OPTIONS = (
     *("precision", "optimization_level", "fallback", "torch_executed_ops"),
-    *("torch_executed_modules", "verify", "freeze"),
+    *("torch_executed_modules", "verify", "freeze", "quantize", "calibration", "max_error"),
 )
 _LEVELS = {"default": 3, "reduce-overhead": 3, "max-autotune": 5, "max-autotune-no-cudagraphs": 5}
 
@@ -37,6 +38,10 @@ def backend(
     reject_unknown(given, _OPTIONS, 'torch.compile(backend="cupola")')
     freeze = parse_switch("freeze", given.pop("freeze", False))
     verify = parse_switch("verify", given.pop("verify", False))
+    calibration, max_error = given.pop("calibration", None), given.pop("max_error", MAX_ERROR)
+    quantize = Quantize.parse(given.pop("quantize", None), calibration, max_error)
     given |= submodules.for_graph(graph.graph, Options.parse(**given))
-    build = functools.partial(compile, **given, verify=verify)
-    return CompiledGraph(graph, build, freeze=freeze, gives_way=given["fallback"]).run
+    build = functools.partial(compile, **given, quantize=quantize, verify=verify)
+    return CompiledGraph(
+        graph, calibrated(build, calibration), freeze=freeze, gives_way=given["fallback"]
+    ).run

@@ -3,7 +3,7 @@
 import functools
 import time
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -12,8 +12,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from cupola.base import memory, subclasses
-from cupola.base.torch_private import module_of
-from cupola.build.build import Prepared, prepare
+from cupola.base.torch_private import module_of, pytree
+from cupola.build.build import Built, Prepared, prepare
 from cupola.build.cases import cases_of
 from cupola.build.gaps import Gaps
 from cupola.build.join import Joint
@@ -27,14 +27,27 @@ from cupola.capture.refusals import CaptureError
 from cupola.capture.triton_calls import Attempt
 from cupola.errors import InputError, UnsupportedError
 from cupola.module import CompiledModule
-from cupola.options import Generation, Options, architecture_of, parse_switch, reject_unknown
+from cupola.options import (
+    MAX_ERROR,
+    Generation,
+    Options,
+    Quantize,
+    architecture_of,
+    parse_switch,
+    reject_unknown,
+)
 from cupola.piecewise.build import compile_pieces, cover_pieces, refuse_rounded_sizes
+from cupola.quantize import calls
+from cupola.quantize.generation import PartCompiler
+from cupola.quantize.observe import Observed, observe_model
+from cupola.quantize.quantizer import Calibrated, Quantizer
 from cupola.report.data import Fallback
 from cupola.verify.check import check, check_other
 
 _OPTIONS = (
     *("kwargs", "precision", "optimization_level", "fallback", "torch_executed_ops"),
     *("torch_executed_modules", "dynamic_shapes", "target", "verify"),
+    *("quantize", "calibration", "max_error"),
 )
 
 
@@ -44,6 +57,9 @@ def compile(
     kwargs: Mapping[str, object] | None = None,
     *,
     precision: str | torch.dtype | None = None,
+    quantize: str | Quantize | None = None,
+    calibration: Iterable[object] | None = None,
+    max_error: float | None = MAX_ERROR,
     optimization_level: int = 3,
     fallback: bool = True,
     torch_executed_ops: Collection[object] = (),
@@ -53,6 +69,7 @@ def compile(
     verify: bool = True,
     _live: Collection[torch.Tensor] = (),
     _sketches: list[Sketch] | None = None,
+    _observed: Observed | None = None,
     **unknown: object,
 ) -> CompiledModule:
     """Compiles a model for inference. The result is called as the model is.
@@ -65,6 +82,12 @@ def compile(
         kwargs: The keyword arguments of that call.
         precision: "fp32", "tf32", "fp16" or "bf16": how to compute float32 layers. Inputs and
             outputs keep their dtypes. By default TF32 is used where PyTorch's switches allow it.
+        quantize: "int8" or "fp8" for weights and activations; "int8-weights", "fp8-weights" or
+            "int4-weights" for weights alone. `precision` governs the rest.
+        calibration: Real calls for `quantize` to take scales from and to measure on, such as a
+            `DataLoader`. Each is a tensor, a tuple or a dict of keywords.
+        max_error: The relative L2 distance from the model that `quantize` may cause. The most
+            sensitive layers stay in floats until it holds. None quantises every layer that gains.
         optimization_level: From 0, which times nothing, to 5, which searches longest.
         fallback: Whether what the engine cannot run stays in PyTorch, with a warning. So does the
             Python of a model that export cannot capture, around engines for its submodules.
@@ -77,9 +100,10 @@ def compile(
             result slower than eager stay in PyTorch.
         _live: Private. Weights that the result is to read from these tensors, and not copy.
         _sketches: Private. Gets a sketch of each case that is built.
+        _observed: Private. What calibration showed, if the model is a part of another.
 
     Raises:
-        InputError: An option or an example is wrong.
+        InputError: An option, an example or a call of `calibration` is wrong.
         UnsupportedError: The model cannot be captured; or `fallback` is off and it has ops that
             the engine lacks, all of which are listed; or `verify` finds no build that is right.
     """
@@ -90,20 +114,30 @@ def compile(
     )
     live = (inner for tensor in _live for inner in subclasses.inner_tensors(tensor))
     options = replace(options, live=frozenset(map(memory.identity, live)))
+    verify, quantizer = parse_switch("verify", verify), None
+    if option := Quantize.parse(quantize, calibration, max_error):
+        examples = pytree.tree_leaves((inputs, kwargs))
+        given = () if calibration is None else calls.read(calibration, examples)
+        quantizer = Quantizer(option, given, _observed)
     whole = functools.partial(
-        _compile_whole, verify=parse_switch("verify", verify), sketches=_sketches
+        _compile_whole, verify=verify, sketches=_sketches, quantizer=quantizer
     )
     if isinstance(inputs, Generation):
         if kwargs is not None or dynamic_shapes is not None:
             raise InputError("a Generation takes the place of kwargs and dynamic_shapes")
         from cupola.build import generator  # It imports transformers.
 
-        made = generator.build(model, inputs, functools.partial(whole, options=options))
+        part: Callable[..., CompiledModule] = functools.partial(whole, options=options)
+        part = PartCompiler(model, quantizer, part) if quantizer else part
+        made = generator.build(model, inputs, part, is_quantized=quantizer is not None)
         made.report = replace(made.report, build_seconds=time.perf_counter() - start)
         return cast(CompiledModule, made)
     try:
         compiled = whole(model, inputs, kwargs, dynamic_shapes, options)
     except CaptureError as refusal:
+        if quantizer and quantizer.calls and isinstance(model, nn.Module) and options.fallback:
+            observed = observe_model(model, quantizer.calls)
+            whole = functools.partial(whole, quantizer=Quantizer(quantizer.option, (), observed))
         compiled = compile_pieces(refusal, whole, model, inputs, kwargs, dynamic_shapes, options)
     compiled.report = replace(compiled.report, build_seconds=time.perf_counter() - start)
     return compiled
@@ -117,6 +151,7 @@ def _compile_whole(
     options: Options,
     verify: bool,
     sketches: list[Sketch] | None,
+    quantizer: Quantizer | None,
 ) -> CompiledModule:
     source, attempt = torchscript.as_module(model), Attempt(options)
     while True:
@@ -129,7 +164,8 @@ def _compile_whole(
                 cases, gaps = cases_of(first, arguments)
             if sketches is not None:
                 sketches[:] = [sketch_of(case)[0] for case in cases]
-            compiled = _build(cases, gaps, model, verify)
+            build = Calibrated(quantizer, cases).build if quantizer else Prepared.build
+            compiled = _build(cases, build, gaps, model, verify)
             compiled._take(read_attributes())
             return compiled
 
@@ -149,11 +185,15 @@ def sketch(
 
 
 def _build(
-    cases: Sequence[Prepared], gaps: Gaps, model: nn.Module | ExportedProgram, verify: bool
+    cases: Sequence[Prepared],
+    build: Callable[[Prepared], Built],
+    gaps: Gaps,
+    model: nn.Module | ExportedProgram,
+    verify: bool,
 ) -> CompiledModule:
     """A case that cannot be built joins the gaps, unless it is that of the examples."""
     first, *others = cases
-    built = first.build()
+    built = build(first)
     for warning in (told := built.warnings):
         warnings.warn(warning, stacklevel=4)
     compiled, served = built.module, [first.sizes.domain]
@@ -172,7 +212,7 @@ def _build(
         del built, compiled
         for case in others:
             try:
-                built = case.build()
+                built = build(case)
                 joint.add(check_other(built, model) if verify else built.module)
             except (InputError, UnsupportedError) as error:
                 gaps.add(case.sizes.domain, error)

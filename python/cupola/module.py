@@ -147,7 +147,7 @@ class CompiledModule(nn.Module):
 
         That needs no tuning, unless they break what a rewrite assumed of the old ones.
         The model's keys that the engine has no use for are ignored. Of the keys of a tied weight,
-        one will do.
+        one will do. `quantize` rounds the new weights anew, and keeps its calibration.
 
         Raises:
             InputError: A key is missing, does not fit, or is not the model's; or a weight has
@@ -174,6 +174,9 @@ class CompiledModule(nn.Module):
                 ) from reason
             self._plan_again(chosen, state)
         operators.forget(self._executor)
+        if quantization := self.report.quantization:
+            unknown = replace(quantization, error=None, simulated_error=None)
+            self.report = replace(self.report, quantization=unknown)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Report:
         """A new report, with the time of each kernel in a call on these arguments.
@@ -210,6 +213,7 @@ class CompiledModule(nn.Module):
         self.report = replace(
             Report.of(shown, old.target.architecture, old.fallbacks, held + others),
             cases=old.cases,
+            quantization=old.quantization,
             build_seconds=old.build_seconds,
             notices=["Planned again for the weights of a refit, and not verified"],
             versions=old.versions,

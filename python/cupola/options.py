@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import nn
@@ -18,6 +19,8 @@ _PRECISIONS = {
     **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
 }
+_MODES = ("int8", "fp8", "int8-weights", "fp8-weights", "int4-weights")
+MAX_ERROR = 0.1
 _OLDEST_GPU = 75
 # Core ATen's names for ops that the engine keeps whole, and so meets under other names.
 _KEPT_WHOLE = {
@@ -127,6 +130,51 @@ class Options:
 
     def leaves_to_pytorch(self, op: object) -> bool:
         return any(op in overloads for overloads in self.torch_executed_ops.values())
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """The options `quantize` and `max_error`.
+
+    If it `defers`, a model that came quantised is left as it is, as TensorRT leaves one.
+    """
+
+    mode: str
+    max_error: float | None = MAX_ERROR
+    defers: bool = False
+
+    @staticmethod
+    def parse(
+        quantize: object = None, calibration: object = None, max_error: object = MAX_ERROR
+    ) -> "Quantize | None":
+        if isinstance(quantize, Quantize):
+            return quantize
+        if max_error is not None:
+            if isinstance(max_error, bool) or not isinstance(max_error, Real) or not max_error > 0:
+                raise InputError(f"max_error must be a positive number or None, not {max_error!r}")
+            max_error = float(max_error)
+        if quantize is None:
+            if calibration is not None:
+                raise InputError("calibration has no use without quantize, such as quantize='int8'")
+            return None
+        mode = str(quantize).strip().lower().replace("_", "-")
+        if mode not in _MODES:
+            choices = ", ".join(map(repr, _MODES))
+            raise InputError(f"quantize must be None or one of {choices}, not {quantize!r}")
+        return Quantize(mode, max_error)
+
+    @property
+    def format(self) -> str:
+        return self.mode.removesuffix("-weights")
+
+    @property
+    def takes_activations(self) -> bool:
+        return self.mode == self.format
+
+    @property
+    def takes_statistics(self) -> bool:
+        """Whether calibration changes a layer, and does not only measure the error."""
+        return self.takes_activations or self.format == "int4"
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ def test_settings_become_options(settings, expected):
         (lambda: Device(gpu_id=0, dla_core=0), "DLA"),
         (lambda: torch_tensorrt.compile(mlp(), inputs=[], dla_sram_size=4096), "DLA"),
         (lambda: torch_tensorrt.compile(mlp(), enable_weight_streaming=True), "stream"),
-        (lambda: torch_tensorrt.compile(mlp(), enabled_precisions={dtype.f8}), "8-bit"),
+        (lambda: torch_tensorrt.compile(mlp(), enabled_precisions={dtype.f4}), "4-bit"),
         (lambda: runtime.weight_streaming(mlp()), "stream"),
         (lambda: torch_tensorrt.convert_method_to_trt_engine(mlp()), "no TensorRT engines"),
         (lambda: dynamo.convert_exported_program_to_serialized_trt_engine(0), "no TensorRT"),
@@ -165,9 +165,9 @@ def test_refusals_give_their_reason(attempt, reason):
         attempt()
 
 
-def test_int8_is_for_models_that_are_quantised():
+def test_int8_leaves_a_model_that_came_quantised_as_it_is():
     settings = {"inputs": [torch.randn(3, 8)], "enabled_precisions": {torch.int8}, **QUICK}
-    with pytest.warns(UserWarning, match="No layer runs in INT8"):
+    with pytest.warns(UserWarning, match="No layer is quantised"):
         torch_tensorrt.compile(mlp(), **settings)
     model = Parts(lambda m, x: m.layer(SIGNED(x)), layer=Layer(4, 8))
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -393,7 +393,8 @@ def test_the_manual_lists_every_setting_and_name():
     assert listed("Accepted") == sorted(_settings.ACCEPTED)
     assert listed("Refused") == sorted(_settings.REFUSED)
     modules = {"": torch_tensorrt} | {
-        f"{name}.": getattr(torch_tensorrt, name) for name in ("dynamo", "runtime", "logging", "ts")
+        f"{name}.": getattr(torch_tensorrt, name)
+        for name in ("dynamo", "runtime", "logging", "ts", "ptq")
     }
     names = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     assert listed("Names") == sorted(names - {prefix.rstrip(".") for prefix in modules})

@@ -392,7 +392,7 @@ def test_trtexecs_spellings(saved, run):
     [
         ("--fp16 --bf16", "one precision"),
         ("--fp16 -p tf32", "one precision"),
-        ("--int8", "does not quantise"),
+        ("--int8 --fp8", "one way to quantise"),
         ("--minShapes=ids:1x5 --maxShapes=ids:4x5", "'ids' needs --optShapes"),
         ("--minShapes=ids:1x5 --optShapes=ids:4x5", "both or neither"),
         ("--minShapes=ids:5x5 --optShapes=ids:4x5 --maxShapes=ids:8x5", "<= --optShapes"),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from cupola.capture.traced import Traced
 from cupola.capture.tracing import hints_of
 from cupola.errors import InputError, UnsupportedError
 from cupola.lower.decompose import decompose
+from cupola.lower.scheme import Scheme
 from cupola.lower.tensor import FLOAT8
 from cupola.module import CompiledModule
 from cupola.options import TF32, Options, architecture_of, choose_tf32
@@ -65,6 +66,7 @@ class Prepared:
         model: What was `exported`, if it is at hand.
         program: That, decomposed.
         cached: The fingerprint of each weight that one of its constants was made from.
+        scheme: The layers to quantise, and how.
     """
 
     exported: ExportedProgram
@@ -78,6 +80,7 @@ class Prepared:
     sizes: Sizes
     cached: dict[str, list[Any]]
     premises: Premises
+    scheme: Scheme = field(default_factory=Scheme)
 
     @property
     def target(self) -> str:
@@ -92,7 +95,7 @@ class Prepared:
         """Compiles nothing. `left` has nodes to leave to PyTorch, each with its reason."""
         options, device = self.options, self.arguments.device
         tf32 = choose_tf32(options.precision, self.target)
-        return translate(self.traced, self.sizes, device, tf32, options, left)
+        return translate(self.traced, self.sizes, device, tf32, options, left, self.scheme)
 
     def build(self, left: Mapping[fx.Node, str] = {}) -> Built:
         traced, options, target = self.traced, self.options, self.target

@@ -1,5 +1,6 @@
 """From a transformers model to the engines that its `generate()` needs."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,9 @@ _PROBED_CAPACITY = 8192
 _USUAL_PROMPT, _USUAL_CAPACITY, _USUAL_SOURCE = 256, 512, 64
 
 
-def build(model: Any, limits: Generation, compile: Compile) -> CompiledGenerator:
+def build(
+    model: Any, limits: Generation, compile: Compile, *, is_quantized: bool
+) -> CompiledGenerator:
     """`compile` takes a module, its arguments, its keywords and `dynamic_shapes`."""
     if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
         raise InputError(
@@ -60,8 +63,12 @@ def build(model: Any, limits: Generation, compile: Compile) -> CompiledGenerator
         return given, dims.of_step(given, least, most)
 
     # A step with one token, and one with a prompt, are different problems for the tuner.
+    of_prompt = functools.cache(lambda: compile(step, (), *case(_USUAL_PROMPT, 2, max_length)))
+    if is_quantized:  # The error on prompts decides what becomes of the weights that both share.
+        of_prompt()
     joint = Joint(compile(step, (), *case(1, 1, 1)))
-    joint.add(compile(step, (), *case(_USUAL_PROMPT, 2, max_length)))
+    joint.add(of_prompt())
+    of_prompt.cache_clear()
     given, shapes = case(1, 1, max_length)
     modules = {"step": joint.module(Declared.of(step, Arguments((), given, []), shapes)), **modules}
     return CompiledGenerator(

@@ -21,6 +21,7 @@ from cupola.capture.triton_kernels import kernel_of
 from cupola.errors import UnsupportedError
 from cupola.lower import Lowered, Part, lower
 from cupola.lower.registry import ANNOTATIONS, aten, is_complex
+from cupola.lower.scheme import Scheme
 from cupola.options import TF32, Options
 from cupola.report.data import Fallback
 from cupola.runtime.interpreter import Routine
@@ -51,6 +52,7 @@ def translate(
     tf32: TF32,
     options: Options,
     left: Mapping[fx.Node, str],
+    scheme: Scheme,
 ) -> Translation:
     """`left` has more nodes to leave to PyTorch, each with its reason.
 
@@ -59,7 +61,7 @@ def translate(
     nodes = _work(traced, sizes)
     whole = partition.whole(traced, nodes)
     narrows = options.precision in ("fp16", "bf16")
-    lowered = lower(traced, whole, sizes, tf32, narrows, may_count=True)
+    lowered = lower(traced, whole, sizes, tf32, narrows, scheme, may_count=True)
     obstacles = lowered.obstacles | _requested(nodes, options)
     movable = (x for x in nodes if x not in lowered.obstacles and not kernel_of(x))
     obstacles |= {node: left[node] for node in movable if node in left}
@@ -71,7 +73,7 @@ def translate(
 
     counted = {}  # What is an obstacle as well, unless one engine has all of it.
     if lowered.counts:
-        uncounted = lower(traced, whole, sizes, tf32, narrows).obstacles
+        uncounted = lower(traced, whole, sizes, tf32, narrows, scheme).obstacles
         counted = {node: f"{why}, and crosses a division" for node, why in uncounted.items()}
         counted = {x: why for x, why in counted.items() if x not in lowered.obstacles}
     stages, reasons = _divide(traced, nodes, obstacles, sizes)
@@ -81,7 +83,7 @@ def translate(
 
     def lowered_parts(may_count: bool) -> list[tuple[Part, Lowered]]:
         parts = (stage.engine for stage in stages if stage.engine)
-        return [(x, lower(traced, x, sizes, tf32, narrows, may_count)) for x in parts]
+        return [(x, lower(traced, x, sizes, tf32, narrows, scheme, may_count)) for x in parts]
 
     engines = lowered_parts(bool(counted))
     in_pytorch = (node for stage in stages for node in stage.in_pytorch)

@@ -25,7 +25,7 @@ from cupola.runtime.formats import Kind
 
 _FOR_MODELS = (
     *("against", "precision", "optimization_level", "no_fallback", "torch_executed_ops"),
-    *("torch_executed_modules", "saveEngine"),
+    *("torch_executed_modules", "saveEngine", "quantize", "calibration", "max_error"),
 )
 
 
@@ -101,7 +101,9 @@ def _load(arguments: Namespace) -> tuple[CompiledModule, None, Arguments]:
 def _compile(arguments: Namespace, kind: Kind) -> tuple[CompiledModule, Any, Arguments]:
     options = models.build_options(arguments)
     model = models.read(arguments, kind, models.choose_device(arguments.device, None))
-    module = cupola.compile(model.source, model.args, model.kwargs, **options)
+    module = cupola.compile(
+        model.source, model.args, model.kwargs, calibration=model.calibration, **options
+    )
     if arguments.saveEngine:
         cupola.save(module, arguments.saveEngine)
     dtypes = iter(module._executor.interface.input_dtypes)

@@ -38,7 +38,14 @@ def run(arguments: Namespace) -> Outcome:
         return Outcome(asdict(found), [str(found)], Status.UNSUPPORTED if fails else Status.OK)
 
     verify = not arguments.no_verify
-    compiled = cupola.compile(model.source, model.args, model.kwargs, verify=verify, **options)
+    compiled = cupola.compile(
+        model.source,
+        model.args,
+        model.kwargs,
+        calibration=model.calibration,
+        verify=verify,
+        **options,
+    )
     cupola.save(compiled, output)
     if arguments.trace and compiled.report.profile is None:
         say(f"{arguments.trace} is not written, as the engine could not be timed here.")

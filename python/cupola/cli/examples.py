@@ -52,6 +52,14 @@ def fill(slots: Sequence[Slot], arguments: Namespace, device: torch.device) -> d
     return filled
 
 
+def calibration_in(text: str, slots: Sequence[Slot]) -> list[torch.Tensor]:
+    """A file's tensor for each slot."""
+    values = _assign(slots, list(_read(text, slots)), "--calibration")
+    if missing := [slot.name for slot in slots if slot.name not in values]:
+        raise InputError(f"--calibration {text} has no '{missing[0]}': put all inputs in one file")
+    return [converted(slot.name, values[slot.name], slot.dtype) for slot in slots]
+
+
 def _fill_one(
     slot: Slot, shape: Shape | None, value: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor | Input:

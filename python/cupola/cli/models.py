@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 import os
 import sys
 from argparse import Namespace
@@ -14,14 +15,15 @@ from torch.export.graph_signature import InputKind, TensorArgument
 
 from cupola.base.torch_private import pytree
 from cupola.capture import describe, model_files, torchscript
-from cupola.capture.inputs import usable_device
+from cupola.capture.inputs import Input, usable_device
 from cupola.capture.premises import premises_of
 from cupola.capture.refusals import brief
 from cupola.cli import examples
 from cupola.cli.examples import Slot
 from cupola.cli.outcome import say, working
 from cupola.errors import InputError
-from cupola.options import Options
+from cupola.options import MAX_ERROR, Options, Quantize
+from cupola.quantize.calls import Call
 from cupola.runtime.formats import Kind
 
 
@@ -32,6 +34,17 @@ class Model:
     source: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    calibration: list[Call] | None = None
+
+    def calibrated(self, files: list[str], slots: list[Slot]) -> "Model":
+        """`slots` are those of its tensors, in order."""
+
+        def call_in(number: int, file: str) -> Call:
+            tensors, kinds = iter(examples.calibration_in(file, slots)), (torch.Tensor, Input)
+            given = pytree.tree_map_only(kinds, lambda _: next(tensors), (self.args, self.kwargs))
+            return Call(number, *given)
+
+        return replace(self, calibration=[call_in(*each) for each in enumerate(files)] or None)
 
 
 def build_options(arguments: Namespace) -> dict[str, Any]:
@@ -46,7 +59,15 @@ def build_options(arguments: Namespace) -> dict[str, Any]:
         "torch_executed_modules": arguments.torch_executed_modules,
         "target": getattr(arguments, "target", None),
     }
-    return options | {"target": Options.parse(**options).target}
+    return options | {"target": Options.parse(**options).target, "quantize": _quantize(arguments)}
+
+
+def _quantize(arguments: Namespace) -> Quantize | None:
+    most = {None: MAX_ERROR, math.inf: None}.get(arguments.max_error, arguments.max_error)
+    option = Quantize.parse(arguments.quantize, max_error=most)
+    if option is None and (arguments.calibration or arguments.max_error):
+        raise InputError("--calibration and --max-error have no use without --quantize")
+    return option and replace(option, defers=arguments.int8 or arguments.fp8)
 
 
 def import_all(names: list[str]) -> None:
@@ -103,7 +124,8 @@ def _with_program_inputs(
         slots.append(Slot(name, value.dtype, shape, example if has_values else None, False, fixed))
     filled = iter(examples.fill(slots, arguments, device).values())
     leaves = [next(filled) if isinstance(x, TensorArgument) else x.value for x in leaves]
-    return Model(program, *pytree.tree_unflatten(leaves, program.call_spec.in_spec))
+    model = Model(program, *pytree.tree_unflatten(leaves, program.call_spec.in_spec))
+    return model.calibrated(arguments.calibration, slots)
 
 
 def _with_script_inputs(script: Any, arguments: Namespace, device: torch.device) -> Model:
@@ -130,4 +152,6 @@ def _with_script_inputs(script: Any, arguments: Namespace, device: torch.device)
         if isinstance(value, torch.Tensor) and value.dtype == torch.float64 and not traced:
             filled[name] = examples.converted(name, value, dtype)
     count = next((index for index, name in enumerate(names) if name not in filled), len(names))
-    return Model(script, tuple(filled.pop(name) for name in names[:count]), filled)
+    given = [slot for slot in slots if slot.name in filled]
+    model = Model(script, tuple(filled.pop(name) for name in names[:count]), filled)
+    return model.calibrated(arguments.calibration, given)

@@ -138,6 +138,22 @@ def _add_build_options(parser: ArgumentParser) -> Any:
     group = parser.add_argument_group("compiling a model")
     group.add_argument("-p", "--precision", help="fp32, tf32, fp16 or bf16, for float32 layers")
     group.add_argument(
+        "--quantize", metavar="MODE", help="int8, fp8, int8-weights, fp8-weights or int4-weights"
+    )
+    group.add_argument(
+        "--calibration",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="real inputs for --quantize, as for --inputs, in a batch of any size",
+    )
+    group.add_argument(
+        "--max-error",
+        type=lambda text: math.inf if text.lower() == "none" else _positive(text),
+        metavar="ERROR",
+        help="the most that --quantize may cause, or none (default: 0.1)",
+    )
+    group.add_argument(
         "-O", "--optimization-level", type=int, metavar="LEVEL", help="0 to 5 (default: 3)"
     )
     group.add_argument(

@@ -1,12 +1,13 @@
 """The spellings of TensorRT's `trtexec`, as other names for the command line's own options."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 from cupola.cli import shapes
 from cupola.cli.shapes import Shape
 
+_NARROW = ("int8", "fp8")
 _BOUNDS = ("minShapes", "optShapes", "maxShapes")
 
 
@@ -15,7 +16,8 @@ def add_build_options(parser: ArgumentParser, path: Callable[[str], Path], saved
     group = parser.add_argument_group("as for trtexec")
     for name in ("fp16", "bf16"):
         group.add_argument(f"--{name}", action="store_true", help=f"--precision {name}")
-    group.add_argument("--int8", action="store_true", help=SUPPRESS)
+    for name in _NARROW:
+        group.add_argument(f"--{name}", action="store_true", help=f"--quantize {name}")
     for name, meaning in zip(_BOUNDS, ("least", "usual", "greatest"), strict=True):
         group.add_argument(
             f"--{name}",
@@ -39,11 +41,10 @@ def translate(parser: ArgumentParser, arguments: Namespace) -> None:
         arguments.file = arguments.file or arguments.loadEngine
     if "int8" not in given:
         return
-    if arguments.int8:
-        parser.error(
-            "--int8 is not supported, as Cupola does not quantise: a model that is already "
-            "quantised needs no flag"
-        )
+    modes = {name for name in _NARROW if given[name]} | {arguments.quantize} - {None}
+    if len(modes) > 1:
+        parser.error(f"choose one way to quantise, not {' and '.join(sorted(modes))}")
+    arguments.quantize = next(iter(modes), None)
     precisions = {name for name in ("fp16", "bf16") if given[name]} | {arguments.precision} - {None}
     if len(precisions) > 1:
         parser.error(f"choose one precision, not {' and '.join(sorted(precisions))}")

@@ -22,6 +22,7 @@ from cupola.lower.constants import constant_value
 from cupola.lower.counts import Counts
 from cupola.lower.registry import aten, find_lowering, involves_complex, is_complex, lowered_ops
 from cupola.lower.scalars import real
+from cupola.lower.scheme import Marks, Scheme
 from cupola.lower.tensor import Tensor
 from cupola.options import TF32
 
@@ -66,19 +67,23 @@ def lower(
     sizes: Sizes,
     tf32: TF32,
     narrows_products: bool,
+    scheme: Scheme,
     may_count: bool = False,
 ) -> Lowered:
     """Unless it `may_count`, a size that depends on data is an obstacle."""
-    return _Walk(traced, part, sizes, Builder(tf32, narrows_products, may_count)).run()
+    return _Walk(traced, part, sizes, Builder(tf32, narrows_products, may_count), scheme).run()
 
 
 class _Walk:
-    def __init__(self, traced: Traced, part: Part, sizes: Sizes, builder: Builder) -> None:
+    def __init__(
+        self, traced: Traced, part: Part, sizes: Sizes, builder: Builder, scheme: Scheme
+    ) -> None:
         self._traced = traced
         self._part = part
         self._sizes = sizes
         self._counts = Counts(builder, sizes, part.nodes)
         self._builder = builder
+        self._marks = Marks(scheme, self._stored)
         self._values: dict[fx.Node, Any] = {}  # Lacks those that not even a stand-in can express.
         self._weights: dict[str, Tensor] = {}
         self._obstacles: dict[fx.Node, str] = {}
@@ -116,7 +121,9 @@ class _Walk:
             for written in part.writes.items():
                 outputs.append(builder.add("overwrite", [self._operand(each) for each in written]))
         builder.graph.outputs = [x.value for x in outputs]
-        graph = self._padded() if builder.counts and not self._obstacles else builder.graph
+        graph = self._marks.applied(builder.graph)
+        if builder.counts and not self._obstacles:
+            graph = self._padded(graph)
         counts, assertions = bool(builder.counts), list(builder.assertions)
         return Lowered(
             graph,
@@ -128,13 +135,13 @@ class _Walk:
             builder.code,
         )
 
-    def _padded(self) -> _core.Graph:
+    def _padded(self, graph: _core.Graph) -> _core.Graph:
         """If counts cannot be replaced by bounds, the first op that counts is an obstacle."""
         ranges = self._sizes.ranges.items()
         try:
             if self._part.writes and self._builder.assertions:
                 raise UnsupportedError("an assertion on its size, which must hold before a write")
-            return self._builder.graph.padded(
+            return graph.padded(
                 {
                     name: self._sizes.usual[name] if high is None else high
                     for name, (_, high) in ranges
@@ -142,7 +149,7 @@ class _Walk:
             )
         except UnsupportedError as reason:
             self._obstacles[self._counting[0]] = str(reason)
-            return self._builder.graph
+            return graph
 
     def _visit(self, node: fx.Node) -> None:
         self._builder.set_origin(module_path(node), source_line(node))
@@ -182,7 +189,8 @@ class _Walk:
         lowering = find_lowering(node)
         if lowering is None or not isinstance(op, OpOverload):
             return self._conform(self._constant(node), node)
-        args, kwargs = _with_defaults(op, *fx.node.map_arg((node.args, node.kwargs), self._operand))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._operand)
+        args, kwargs = _with_defaults(op, self._marks.on(node, args), kwargs)
         first = (
             node.args[0].meta.get("val") if node.args and type(node.args[0]) is fx.Node else None
         )
@@ -219,7 +227,11 @@ class _Walk:
         if name not in self._traced.tensors:
             if (value := constant_value(node)) is None:
                 raise UnsupportedError(_why_absent(node))
-            self._traced.tensors[name] = value
+            return self._stored(name, value)
+        return self._weight(name)
+
+    def _stored(self, name: str, value: torch.Tensor) -> Tensor | Complex:
+        self._traced.tensors[name] = value
         return self._weight(name)
 
     def _why_not_held(self, node: fx.Node) -> str:

@@ -1,12 +1,13 @@
 """Makes one report of those of a model's compiled submodules."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, replace
 
 from cupola.base.timing import Timing
 from cupola.report import Report
-from cupola.report.data import Fallback, Kernel, Memory, Profile, PyTorchCall
+from cupola.report.data import Fallback, Kernel, Memory, Profile, PyTorchCall, Quantization
 
 
 def joined(parent: str, name: str) -> str:
@@ -38,7 +39,18 @@ def merged(
         engines=sum(report.engines for _, report in parts),
         fallbacks=[*in_python, *(x for path, y in parts for x in fallbacks_in(path, y.fallbacks))],
         versions={name: text for _, x in parts for name, text in x.versions.items()},
+        quantization=_quantization(parts),
     )
+
+
+def _quantization(parts: Sequence[tuple[str, Report]]) -> Quantization | None:
+    """With the errors of the worst submodule."""
+    found = [(path, x.quantization) for path, x in parts if x.quantization]
+    if not found:
+        return None
+    path, worst = max(found, key=lambda pair: math.inf if pair[1].error is None else pair[1].error)
+    layers = [replace(x, module=joined(name, x.module)) for name, y in found for x in y.layers]
+    return replace(worst, measured_on=f"the examples of '{path}', the worst part", layers=layers)
 
 
 def profiled(

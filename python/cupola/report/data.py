@@ -98,7 +98,7 @@ class Comparison:
     """The engine beside eager PyTorch, on the examples.
 
     `error` is that of the worst output: the relative L2 distance, or for integers and booleans the
-    share of elements that differ.
+    share of elements that differ. Under `quantize`, eager simulates the same quantisation for it.
     """
 
     time_us: float
@@ -112,6 +112,41 @@ class Comparison:
     @staticmethod
     def from_json(data: Mapping[str, str]) -> "Comparison":
         return Comparison(**{name: float(text) for name, text in data.items()})
+
+
+@dataclass(frozen=True)
+class LayerFormat:
+    """What `quantize` made of a layer, and why. A format is such as "int8", or None for floats."""
+
+    module: str
+    source: str
+    weights: str | None
+    activations: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What `quantize` did.
+
+    Attributes:
+        error: The distance from the unquantised model, as a `Comparison` has it from eager. None
+            once the weights have changed, or if it is not finite.
+        simulated_error: That of the same quantisation, simulated in PyTorch.
+        measured_on: The calls that both were measured on, in words.
+    """
+
+    mode: str
+    max_error: float | None
+    error: float | None
+    simulated_error: float | None
+    measured_on: str
+    layers: list[LayerFormat]
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Quantization":
+        layers: dict[str, Any] = {"layers": [LayerFormat(**x) for x in data["layers"]]}
+        return Quantization(**{**data, **layers})
 
 
 @dataclass(frozen=True)
@@ -163,6 +198,7 @@ class Findings:
     profile: Profile | None = None
     versions: dict[str, str] = field(default_factory=dict)
     cases: list[str] = field(default_factory=list)
+    quantization: Quantization | None = None
 
     @classmethod
     def of(

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from cupola.base.text import format_bytes, format_count, format_time, printable
 from cupola.report.advice import advise
-from cupola.report.data import Findings, Kernel
+from cupola.report.data import Findings, Kernel, Quantization
 
 _ROWS = 10
 
@@ -21,6 +21,8 @@ def render(report: Findings, *, every_kernel: bool = False) -> RenderableType:
     parts: list[RenderableType] = [_summary(report)]
     if report.fallbacks:
         parts += [Text(), _fallbacks(report)]
+    if report.quantization and report.quantization.layers:
+        parts += [Text(), _formats(report.quantization, every_layer=every_kernel)]
     if report.kernels or report.profile:
         parts += [Text(), _each_kernel(report) if every_kernel else _like_kernels(report)]
     if remarks := [*report.notices, *(f"Advice: {each}" for each in advise(report))]:
@@ -52,11 +54,14 @@ def _summary(report: Findings) -> Table:
     }
     for index, sizes in enumerate(report.cases):
         rows[f"Case {index + 1}"] = sizes
+    if quantization := report.quantization:
+        rows["Quantised"] = _quantized(quantization)
     if comparison := report.comparison:
         ours, eager = comparison.time_us, comparison.eager_time_us
         ratio = f"{eager / ours:.2f}x as fast"
         rows["Time"] = f"{format_time(ours)} a call; eager {format_time(eager)} ({ratio})"
         rows["Error"] = f"{comparison.error:.1e} relative to eager"
+        rows["Error"] += ", which simulates the quantisation" if quantization else ""
     if profile := report.profile:
         rows.setdefault("Time", f"{format_time(profile.time_us)} a call")
         if target.architecture != "cpu":
@@ -77,6 +82,15 @@ def _coverage(report: Findings) -> str:
     return f"{ops} in PyTorch, and {format_count(report.engines, 'engine')}"
 
 
+def _quantized(found: Quantization) -> str:
+    count = sum(layer.weights is not None for layer in found.layers)
+    text = f"{found.mode}, {count} of {format_count(len(found.layers), 'layer')}"
+    if found.error is None:
+        return f"{text}; the error is not known"
+    limit = "" if found.max_error is None else f" (max_error={found.max_error:g})"
+    return f"{text}; error {found.error:.2g}{limit} on {found.measured_on}"
+
+
 def _table(*numbers: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in numbers:
@@ -92,6 +106,21 @@ def _fallbacks(report: Findings) -> Table:
         table.add_column(title, overflow="fold")
     for row, count in rows.items():
         table.add_row(*_cells(str(count), *row))
+    return table
+
+
+def _formats(found: Quantization, *, every_layer: bool) -> Table:
+    """Layers share a row if they are alike, unless `every_layer` is to have its own."""
+    rows: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for layer in found.layers:
+        name = layer.module or layer.source
+        row = layer.weights or "float", layer.activations or "float", layer.reason
+        rows[*row, name * every_layer].append(name)
+    table = _table("Count")
+    for title in ("Weights", "Input", "Why", "Layer" if every_layer else "Such as"):
+        table.add_column(title, overflow="fold")
+    for row, names in rows.items():
+        table.add_row(*_cells(str(len(names)), *row[:-1], names[0]))
     return table
 
 

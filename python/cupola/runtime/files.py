@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from cupola import _core
 from cupola.errors import DeviceError, EngineFileError
 from cupola.report import Report
-from cupola.report.data import Comparison, Fallback, Kernel, Profile
+from cupola.report.data import Comparison, Fallback, Kernel, Profile, Quantization
 from cupola.runtime import cases
 from cupola.runtime.attributes import Attributes
 from cupola.runtime.interface import Interface
@@ -83,6 +83,7 @@ def bundle_of(
         "comparison": report.comparison and report.comparison.to_json(),
         "notices": report.notices,
         "cases": report.cases,
+        "quantization": report.quantization and asdict(report.quantization),
         "versions": report.versions,
         "profile": report.profile and asdict(report.profile),
         "kernels": report.profile and [asdict(kernel) for kernel in report.kernels],
@@ -175,6 +176,8 @@ def saved_in(bundle: _core.Bundle, device: str | None, name: str) -> Saved:
             notices=front["notices"],
             versions=dict(front.get("versions", {})),
         )
+        if quantization := front.get("quantization"):
+            report = replace(report, quantization=Quantization.from_json(quantization))
         reason = next(filter(None, (each["replanned"] for each in descriptions)), None)
         if front.get("profile") and not reason:
             kernels = [Kernel.from_json(each) for each in front["kernels"]]

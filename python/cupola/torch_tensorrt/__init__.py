@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cupola.errors import InputError
-from cupola.torch_tensorrt import _backend, dynamo, logging, runtime, ts
+from cupola.torch_tensorrt import _backend, dynamo, logging, ptq, runtime, ts
 from cupola.torch_tensorrt._building import compile_ahead
 from cupola.torch_tensorrt._calls import one_of
 from cupola.torch_tensorrt._input import Input
@@ -35,6 +35,7 @@ __all__ = [
     "load",
     "logging",
     "memory_format",
+    "ptq",
     "runtime",
     "save",
     "ts",

@@ -11,6 +11,7 @@ from torch import fx
 from cupola.backend import level_of
 from cupola.base.torch_private import register_backend
 from cupola.dynamo import submodules
+from cupola.dynamo.calibration import calibrated
 from cupola.dynamo.graph import CompiledGraph
 from cupola.options import Options
 from cupola.torch_tensorrt._building import build
@@ -38,9 +39,10 @@ def backend(
             stacklevel=2,
         )
     chosen = submodules.for_graph(graph.graph, Options.parse(**settings.options))
-    settings = dataclasses.replace(settings, options=settings.options | chosen)
+    calibrator = settings.calibrator
+    settings = dataclasses.replace(settings, options=settings.options | chosen, calibrator=None)
     gives_way = settings.options["fallback"] and not settings.pass_through_build_failures
-    compile = functools.partial(build, settings, verify=False)
+    compile = calibrated(functools.partial(build, settings, verify=False), calibrator)
     return CompiledGraph(graph, compile, freeze=settings.immutable_weights, gives_way=gives_way).run
 
 

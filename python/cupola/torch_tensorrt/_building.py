@@ -24,7 +24,6 @@ from cupola.torch_tensorrt import _shape_tensors, logging
 from cupola.torch_tensorrt._caches import caches
 from cupola.torch_tensorrt._input import Input
 from cupola.torch_tensorrt._module import TorchTensorRTModule, adopted
-from cupola.torch_tensorrt._refusals import QUANTIZATION
 from cupola.torch_tensorrt._settings import Settings
 
 Call = tuple[Any, Mapping[str, Any] | None]  # Positional and keyword arguments.
@@ -72,6 +71,7 @@ def _as_exported(program: ExportedProgram, call: Call) -> tuple[Call, list[str]]
 def build(
     settings: Settings, model: Any, args: Any, kwargs: Any = None, **options: Any
 ) -> TorchTensorRTModule:
+    options |= {"quantize": settings.quantize, "calibration": settings.calibrator}
     with logging._filtered(), caches(settings.engine_cache_dir, settings.timing_cache_path):
         compiled = adopted(cupola.compile(model, args, kwargs, **settings.options, **options))
         if (needed := compiled.report.memory.workspace) > settings.workspace_size > 0:
@@ -80,8 +80,6 @@ def build(
                 f"workspace_size={settings.workspace_size}.",
                 stacklevel=4,
             )
-        if settings.wants_int8 and all(x.arithmetic != "i8" for x in compiled.report.kernels):
-            warnings.warn(f"No layer runs in INT8. {QUANTIZATION}.", stacklevel=4)
     if settings.debug:
         print(compiled.report, file=sys.stderr)
     else:

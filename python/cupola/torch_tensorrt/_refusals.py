@@ -17,8 +17,8 @@ RAW_ENGINES = (
     "file without Python"
 )
 STREAMING = "Cupola does not stream weights: an engine keeps all of its own on the GPU"
-QUANTIZATION = "Cupola does not quantise a model: do that first, as with PT2E's INT8"
-NARROW_FLOATS = "Cupola has no kernels for 8-bit or 4-bit floats: use torch.half or torch.bfloat16"
+CALIBRATION_CACHE = "Cupola cannot read TensorRT's scales: use a DataLoaderCalibrator"
+FP4 = "Cupola has no kernels for 4-bit floats: use torch.float8_e4m3fn or torch.int8"
 CACHE = "Cupola's cache is a folder: name one with engine_cache_dir"
 COMPILER = "It belongs to Torch-TensorRT's own compiler, which Cupola does not use"
 DISTRIBUTED = "Cupola compiles for one device: compile each rank's own part, with no collectives"

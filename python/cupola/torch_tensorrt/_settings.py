@@ -13,12 +13,11 @@ from typing import Any
 import torch
 
 from cupola.errors import InputError
-from cupola.options import Options
+from cupola.options import Options, Quantize
 from cupola.torch_tensorrt._refusals import (
     CACHE,
     DISTRIBUTED,
     DLA,
-    QUANTIZATION,
     STREAMING,
     WINDOWS,
     refuse,
@@ -29,6 +28,7 @@ from cupola.torch_tensorrt._types import EngineCapability, device_of, dtype, dty
 HONOURED: dict[str, Any] = {
     "enabled_precisions": (),
     "precision": (),
+    "calibrator": None,
     "enable_autocast": False,
     "autocast_low_precision_type": torch.float16,
     "disable_tf32": False,
@@ -77,7 +77,6 @@ REFUSED: dict[str, tuple[str, object]] = {
     "dla_global_dram_size": (DLA, 1 << 29),
     "engine_capability": (_SAFETY, EngineCapability.STANDARD),
     "capability": (_SAFETY, EngineCapability.STANDARD),
-    "calibrator": (QUANTIZATION, None),
     "autocast_excluded_nodes": (_RULES, None),
     "autocast_excluded_ops": (_RULES, None),
     "autocast_max_output_threshold": (_RULES, 512),
@@ -115,7 +114,8 @@ class Settings:
     immutable_weights: bool = False
     engine_cache_dir: Path | None = None
     timing_cache_path: Path | None = None
-    wants_int8: bool = False
+    quantize: Quantize | None = None
+    calibrator: Any = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Settings":
@@ -145,8 +145,7 @@ class Settings:
             if not isinstance(path := chosen[name], str | os.PathLike | None):
                 raise InputError(f"{name} must be a path, not {path!r}")
             chosen[name] = Path(path).expanduser().absolute() if path else None
-        precisions = dtypes_in(chosen["enabled_precisions"]) | dtypes_in(chosen["precision"])
-        chosen["wants_int8"] = dtype.i8 in precisions
+        chosen["quantize"] = _quantize(chosen)
         kept = Settings.__dataclass_fields__.keys() - {"options"}
         return Settings(options, **{name: chosen[name] for name in kept})
 
@@ -174,6 +173,14 @@ def _precision(chosen: Mapping[str, Any]) -> str:
     names += ["autocast_low_precision_type"] if chosen["enable_autocast"] else []
     narrow = next(filter(None, [precision_of(name, chosen[name]) for name in names]), None)
     return narrow or ("fp32" if chosen["disable_tf32"] else "tf32")
+
+
+def _quantize(chosen: Mapping[str, Any]) -> Quantize | None:
+    allowed = dtypes_in(chosen["enabled_precisions"]) | dtypes_in(chosen["precision"])
+    mode = "int8" if dtype.i8 in allowed else "fp8" if dtype.f8 in allowed else None
+    if mode is None and chosen["calibrator"] is not None:
+        raise InputError("a calibrator has no use without torch.int8 in enabled_precisions")
+    return None if mode is None else Quantize(mode, defers=True)
 
 
 def _tensor_ops(ops: Any) -> Any:

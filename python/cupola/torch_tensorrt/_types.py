@@ -9,7 +9,7 @@ import torch
 
 from cupola.capture.inputs import usable_device
 from cupola.errors import InputError
-from cupola.torch_tensorrt._refusals import DLA, NARROW_FLOATS, refuse
+from cupola.torch_tensorrt._refusals import DLA, FP4, refuse
 
 
 class dtype(Enum):
@@ -112,6 +112,6 @@ def dtypes_in(given: Any) -> set[dtype]:
 def precision_of(name: str, given: Any) -> str | None:
     """The narrowest float of one dtype or several, as Cupola names it. None if that is float32."""
     allowed = dtypes_in(given)
-    for narrow in allowed & {dtype.f8, dtype.f4}:
-        refuse(f"{name} with {narrow.value}", NARROW_FLOATS)
+    if dtype.f4 in allowed:
+        refuse(f"{name} with {dtype.f4.value}", FP4)
     return "fp16" if dtype.f16 in allowed else "bf16" if dtype.bf16 in allowed else None

@@ -17,7 +17,7 @@ from cupola.report.data import Comparison
 from cupola.verify.compare import Referee
 from cupola.verify.judge import Judge, may_run_eagerly
 from cupola.verify.mend import mend
-from cupola.verify.repair import repair
+from cupola.verify.repair import repair, unquantized
 
 
 def check(built: Built, model: nn.Module | ExportedProgram) -> CompiledModule:
@@ -36,7 +36,9 @@ def check(built: Built, model: nn.Module | ExportedProgram) -> CompiledModule:
         compiled.report.notices.append("Not verified: too little memory to run PyTorch as well.")
         return compiled
 
-    notices: list[str] = []
+    if verdict.fault and built.prepared.scheme.choices:
+        return check(unquantized(built, verdict), model)
+    notices = list(compiled.report.notices)
 
     def tell(notice: str, *, warn: bool) -> None:
         notices.extend(filter(None, [notice]))
@@ -77,6 +79,8 @@ def check_other(built: Built, model: nn.Module | ExportedProgram) -> CompiledMod
         verdict = judge(built.module)
     except (InputError, torch.OutOfMemoryError, MemoryError):
         return built.module
+    if verdict.fault and built.prepared.scheme.choices:
+        return check_other(unquantized(built, verdict), model)
     return repair(built, verdict, judge)[0].module if verdict.fault else built.module
 
 

@@ -12,9 +12,11 @@ from cupola.build.build import Built
 from cupola.capture.triton_kernels import launches_on_integers
 from cupola.errors import DeviceError, InputError
 from cupola.lower.registry import ANNOTATIONS
+from cupola.lower.scheme import Scheme
 from cupola.module import CompiledModule
 from cupola.verify.compare import Referee
 from cupola.verify.corners import corners
+from cupola.verify.simulation import SimulatingReferee, simulate
 from cupola.verify.trial import Fault, Trial
 
 _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
@@ -30,13 +32,25 @@ class Verdict:
 
 
 class Judge:
-    """Its trials serve every build of the model that `built` is one of."""
+    """Its trials serve every build of the model that `built` is one of, with that one's scheme.
+
+    A quantised build is held to its simulation, and the program that is simulated to the model.
+    """
 
     def __init__(self, built: Built, referee: Referee, call: str = "on the examples") -> None:
+        self._of_capture = None
+        if (prepared := built.prepared).scheme.choices:
+            trial = Trial(referee, built, call)
+            plain = simulate(prepared, Scheme(), [each.tensor for each in prepared.examples])
+            if (found := Verdict(*trial.weigh(plain), trial)).fault:
+                self._of_capture = found
+            referee = SimulatingReferee(**vars(referee), prepared=prepared)
         self._built, self._referee = built, referee
         self._usual = Trial(referee, built, call)
 
     def __call__(self, compiled: CompiledModule) -> Verdict:
+        if self._of_capture:
+            return self._of_capture
         distance, fault = self._usual.judge(compiled)
         if fault is None and self._corners:
             twin = _twin(compiled)

@@ -53,6 +53,8 @@ def mend(
     report = built.module._profile(arguments.args, arguments.kwargs, race.ours)
     if not loses(race.ours.time_us - report.rows()[LAUNCH], race.eager.time_us):
         return built, race, f"{verdict}. The host's time makes the difference."
+    if prepared.scheme.choices:
+        return built, race, f"{verdict}. It may be faster without quantize."
     if not prepared.options.fallback:
         return built, race, f"{verdict}. With fallback=True, what loses is left to PyTorch."
     best = built

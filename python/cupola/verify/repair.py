@@ -1,6 +1,7 @@
 """Builds a wrong engine again until it is right, or refuses the model."""
 
 import time
+import warnings
 from dataclasses import replace
 from operator import getitem
 from typing import Any
@@ -12,6 +13,7 @@ from cupola.build.build import Built
 from cupola.capture.effects import is_random
 from cupola.capture.origin import op_name, place
 from cupola.errors import UnsupportedError
+from cupola.lower.scheme import Scheme
 from cupola.verify.diverge import blame_capture
 from cupola.verify.judge import Judge, Verdict
 from cupola.verify.trial import Trial
@@ -46,6 +48,22 @@ def repair(built: Built, verdict: Verdict, judge: Judge) -> tuple[Built, Verdict
     if last.fault:
         return built, last, "The error says little: the two drew other random numbers."
     return built, last, " ".join([f"As first built, {verdict.fault}.", *remedies])
+
+
+def unquantized(built: Built, verdict: Verdict) -> Built:
+    """In place of a quantised build that is wrong. No layer can be tried alone in PyTorch, where it
+    would not be quantised.
+
+    Raises:
+        UnsupportedError: `fallback` is off.
+    """
+    fault = f"As quantised, {verdict.fault}."
+    if not built.prepared.options.fallback:
+        raise UnsupportedError(f"{fault} With fallback=True, it is built in floats.")
+    warnings.warn(notice := f"{fault} It was built again in floats.", stacklevel=6)
+    plain = replace(built.prepared, scheme=Scheme()).build()
+    plain.module.report.notices.append(notice)
+    return plain
 
 
 def _rebuild(built: Built, verdict: Verdict, judge: Judge) -> tuple[Built, Verdict, list[str]]:

@@ -58,7 +58,10 @@ class Trial:
 
     def judge(self, compiled: CompiledModule) -> tuple[float, Fault | None]:
         """The worst output's distance from eager, and the worst fault if there is one."""
-        actual = self.referee.results(compiled)
+        return self.weigh(self.referee.results(compiled))
+
+    def weigh(self, actual: list[Any]) -> tuple[float, Fault | None]:
+        """The same for results that are at hand."""
         distances = errors_of(actual, self._expected)
         errors, bounds = distances, [self.floor] * len(distances)
         evidence = self._evidence(actual, distances)

@@ -1,0 +1,199 @@
+"""Finds a program's layers, and which of them would gain from fewer bits."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from cupola.base import formula
+from cupola.base.torch_private import no_autocast
+from cupola.build.build import Prepared
+from cupola.capture.origin import module_path, op_name
+from cupola.lower.registry import aten
+from cupola.lower.scheme import Form
+
+_PLAIN = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+_GENERAL = (aten.convolution.default, aten._convolution.default)
+_TRANSPOSED = (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+)
+_FORMS = {
+    aten.linear.default: Form(0),
+    aten.matmul.default: Form(0, is_transposed=True),
+    aten.mm.default: Form(0, is_transposed=True),
+    aten.addmm.default: Form(1, is_transposed=True),
+    **dict.fromkeys((*_PLAIN, *_GENERAL), Form(0, is_convolution=True)),
+    **dict.fromkeys(_TRANSPOSED, Form(0, is_convolution=True, is_transposed=True)),
+}
+# What may read a convolution's input in eight bits too, so that it is stored in no other way.
+_RESIDUALS = ("aten.add", "aten.add_", "aten.cat", "aten.mean")
+_FEWEST_CHANNELS = 16  # A tensor core's instruction takes this many bytes of a row.
+_FEWEST_WEIGHTS = 1024
+_MOST_VECTORS = 16  # With so few rows, a product takes as long as reading its weights does.
+
+
+def form_of(op: object, args: Sequence[Any]) -> Form | None:
+    """None unless the op is a product or a convolution."""
+    return _FORMS[_TRANSPOSED[0]] if op in _GENERAL and args[6] else _FORMS.get(op)
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """The layers that read one tensor and would gain. They are quantised together, or not at all.
+
+    Attributes:
+        name: Of the first one's weights.
+        weights: Those of each, upright.
+        bound: Why only the weights are worth quantising, if that is so.
+        others: All the input's other readers, if they are residuals and pools.
+    """
+
+    name: str
+    input: fx.Node
+    layers: dict[fx.Node, Form]
+    weights: list[torch.Tensor]
+    bound: str | None
+    others: tuple[fx.Node, ...]
+
+    @property
+    def form(self) -> Form:
+        return next(iter(self.layers.values()))
+
+    @property
+    def axis(self) -> int:
+        return self.form.axis(self.weights[0])
+
+
+def survey(prepared: Prepared) -> tuple[list[Siblings], dict[fx.Node, str]]:
+    """The layers that would gain, and the reason for each that would not."""
+    translation = prepared.translate()
+    in_engines = {node for part, _ in translation.engines for node in part.nodes}
+    in_pytorch = {(each.op, each.module) for each in translation.fallbacks}
+    constants = _Constants(prepared, in_engines)
+    families: dict[tuple[fx.Node, int], dict[fx.Node, Form]] = defaultdict(dict)
+    weights, idle = {}, {}
+    for node in prepared.traced.body:
+        if (form := form_of(node.target, node.args)) is None:
+            continue
+        x, w = _operands(node, form)
+        if x in constants or w not in constants or not _is_layer(form, w.meta["val"]):
+            continue
+        if node not in in_engines:
+            if (op_name(node), module_path(node)) in in_pytorch:  # Or else nothing needs it.
+                idle[node] = "it runs in PyTorch"
+        elif reason := _why_not(form, x, w, constants):
+            idle[node] = reason
+        else:
+            weights[node] = form.upright(constants.value_of(w))
+            families[x, form.axis(weights[node])][node] = form
+
+    found = []
+    for (x, _), layers in families.items():
+        first, form = next(iter(layers.items()))
+        name = f"{constants.name_of(_operands(first, form)[1])}:{weights[first].shape[1]}"
+        own = [weights[node] for node in layers]
+        others = _other_readers(x, layers, in_engines) if form.is_convolution else ()
+        found.append(Siblings(name, x, layers, own, _bound(prepared, form, x, own), others))
+    return found, idle
+
+
+def came_quantized(prepared: Prepared) -> bool:
+    """Whether any weight is narrow, or any op quantises."""
+    traced = prepared.traced
+    return any(map(_quantizes, traced.weights)) or any(map(_is_quantizer, traced.body))
+
+
+def _quantizes(node: fx.Node) -> bool:
+    dtype = getattr(node.meta.get("val"), "dtype", torch.bool)
+    return (dtype.itemsize == 1 and dtype != torch.bool) or _is_quantizer(node)
+
+
+def _is_quantizer(node: fx.Node) -> bool:
+    return node.op == "call_function" and "quantize" in op_name(node)
+
+
+def _operands(node: fx.Node, form: Form) -> tuple[Any, Any]:
+    return node.args[form.input], node.args[form.input + 1]
+
+
+def _is_layer(form: Form, weights: torch.Tensor) -> bool:
+    return weights.is_floating_point() and (form.is_convolution or weights.dim() == 2)
+
+
+def _why_not(form: Form, x: fx.Node, w: fx.Node, constants: "_Constants") -> str | None:
+    weights = form.upright(w.meta["val"])
+    outputs, channels = weights.shape[:2]
+    if constants.is_quantized(w):
+        return "its weights came quantised"
+    if weights.dtype == torch.float64:
+        return "it is in float64"
+    if form.is_convolution and form.is_transposed:
+        return "a transposed convolution gains nothing"
+    if channels == 1 and x.meta["val"].shape[form.axis(weights)] != 1:
+        return "a depthwise layer gains nothing"
+    if min(outputs, channels) < _FEWEST_CHANNELS or weights.numel() < _FEWEST_WEIGHTS:
+        return "it has too few channels to gain"
+    return None
+
+
+def _bound(prepared: Prepared, form: Form, x: fx.Node, weights: list[torch.Tensor]) -> str | None:
+    if form.is_convolution:
+        return None
+    sizes, rows = prepared.sizes, x.meta["val"].shape[:-1]
+    if all(map(sizes.knows, rows)):
+        usual = (formula.evaluate(sizes.formula_of(size), sizes.usual) for size in rows)
+        if math.prod(usual) <= _MOST_VECTORS:
+            return "it has few rows, so only its weights gain"
+    if weights[0].shape[1] % _FEWEST_CHANNELS:
+        return f"its depth is no multiple of {_FEWEST_CHANNELS}, so only its weights gain"
+    return None
+
+
+def _other_readers(
+    x: fx.Node, layers: dict[fx.Node, Form], in_engines: Container[fx.Node]
+) -> tuple[fx.Node, ...]:
+    def is_residual(node: fx.Node) -> bool:
+        name = op_name(node)
+        return node in in_engines and (name in _RESIDUALS or "_pool" in name)
+
+    others = [y for y in x.users if y not in layers and op_name(y) != "aten.sym_size"]
+    return tuple(others) if x.op != "placeholder" and all(map(is_residual, others)) else ()
+
+
+class _Constants:
+    """The values that an engine computes from weights alone."""
+
+    def __init__(self, prepared: Prepared, in_engines: Container[fx.Node]) -> None:
+        self._traced = traced = prepared.traced
+        self._nodes = set(traced.weights)
+        for node in traced.body:
+            operands = node.all_input_nodes
+            if node in in_engines and operands and self._nodes.issuperset(operands):
+                self._nodes.add(node)
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._nodes
+
+    def value_of(self, node: fx.Node) -> Any:
+        if node in self._traced.weights:
+            return self._traced.tensors[self._traced.weights[node]]
+        op: Any = node.target
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.value_of)
+        with torch.no_grad(), no_autocast():
+            return op(*args, **kwargs)
+
+    def name_of(self, node: fx.Node) -> str:
+        """The same in each program that is made from a model, and for no other value."""
+        if node in self._traced.weights:
+            return self._traced.weights[node]
+        args = fx.node.map_arg((*node.args, *node.kwargs.values()), self.name_of)
+        return f"{op_name(node)}({', '.join(map(str, args))})"
+
+    def is_quantized(self, node: fx.Node) -> bool:
+        return _quantizes(node) or any(map(self.is_quantized, node.all_input_nodes))

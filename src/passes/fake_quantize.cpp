@@ -1,0 +1,158 @@
+// python/cupola/verify/simulation.py has the same arithmetic in PyTorch, for `verify`.
+
+#include "passes/fake_quantize.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/analysis.h"
+#include "ir/rewrite.h"
+
+namespace cupola {
+namespace {
+
+/// Keeps the reciprocal of a scale finite where all that it scales is zero.
+constexpr double kLeastScale = 0x1p-100, kLeastHalfScale = 0x1p-24;
+constexpr double kGreatestNibble = 15;
+
+double greatest(DType narrow) { return is_fp8(narrow) ? 448 : 127; }
+
+class FakeQuantizer {
+ public:
+  explicit FakeQuantizer(Builder& builder) : b_(builder) {}
+
+  /// A fixed scale would clip an infinity to a plausible number.
+  Value without_infinities(Value x) {
+    const Value is_infinite = with(Op::eq, b_.add(Op::abs, {x}), INFINITY);
+    return b_.add(Op::where, {is_infinite, b_.literal(NAN, b_.type(x)), x});
+  }
+
+  Value activations(Value x, const Rounding& rounding) {
+    const auto& [value, axis, narrow, fixed, smoothing, weights, group] = rounding;
+    const std::optional<Value> divisor = along(smoothing, x, axis);
+    Value wide = b_.cast(x, DType::f32), result;
+    if (narrow && fixed) {
+      const Value step = divisor ? with(Op::mul, *divisor, *fixed) : *fixed;
+      result = with(Op::mul, rounded(wide, step, *narrow), weights ? *fixed : step);
+    } else {
+      result = wide = divisor ? with(Op::mul, wide, reciprocal(*divisor)) : wide;
+      if (narrow) {
+        const Value scale = scale_for(wide, {axis}, *narrow);
+        result = with(Op::mul, rounded(wide, scale, *narrow), scale);
+      }
+    }
+    result = b_.cast(result, b_.dtype(x));
+    // FP8 holds a NaN, and a row's scale passes one on.
+    if (!narrow || !fixed || is_fp8(*narrow)) return result;
+    return b_.add(Op::where, {b_.add(Op::ne, {x, x}), x, result});
+  }
+
+  /// `w` is a layer's second operand.
+  Value weights(Value w, const Rounding& rounding) {
+    const int rank = b_.type(w).rank();
+    const std::optional<Value> factor = along(rounding.smoothing, w, rank - 1);
+    const Value smooth = factor ? with(Op::mul, b_.cast(w, DType::f32), *factor) : w;
+    if (rounding.weights == DType::u8) return in_four_bits(smooth, rounding.group, b_.dtype(w));
+    const Ints axes = identity_order(rank);
+    const Value scale = scale_for(smooth, {axes.begin() + 1, axes.end()}, *rounding.weights);
+    const Value whole = rounded(b_.cast(smooth, DType::f32), scale, *rounding.weights);
+    return b_.cast(with(Op::mul, whole, scale), b_.dtype(w));
+  }
+
+ private:
+  Value with(Op op, Value x, Value part) {
+    return b_.add(op, {x, b_.broadcast(part, b_.shape(x))});
+  }
+  Value with(Op op, Value x, double number) {
+    return b_.add(op, {x, b_.literal(number, b_.type(x))});
+  }
+  Value reciprocal(Value x) { return b_.add(Op::div, {b_.literal(1, b_.type(x)), x}); }
+
+  /// A vector, turned to go with `axis` of `x`.
+  std::optional<Value> along(std::optional<Value> vector, Value x, int axis) {
+    if (!vector) return std::nullopt;
+    Shape shape(b_.type(x).rank(), 1);
+    shape[axis] = b_.shape(x)[axis];
+    return b_.reshape(*vector, shape);
+  }
+
+  Value scale_for(Value x, const Ints& axes, DType narrow) {
+    const Value peak = b_.cast(b_.reduce(Op::max, b_.add(Op::abs, {x}), axes), DType::f32);
+    return with(Op::max, with(Op::mul, peak, 1 / greatest(narrow)), kLeastScale);
+  }
+
+  /// How many steps each element of `wide` is, as floats that `narrow` holds.
+  Value rounded(Value wide, Value step, DType narrow) {
+    const Value scaled = with(Op::mul, wide, reciprocal(step));
+    return b_.cast(b_.add(Op::quantize, {scaled}, {}, {.dtype = narrow}), DType::f32);
+  }
+
+  /// The scales and zero points are stored in `dtype`, as there are many.
+  Value in_four_bits(Value w, int64_t group, DType dtype) {
+    const Shape shape = b_.shape(w);
+    const Value groups = b_.reshape(w, {shape[0], shape[1] / group, group});
+    const auto extreme = [&](Op op) {
+      return with(op, b_.cast(b_.reduce(op, groups, {2}), DType::f32), 0.0);
+    };
+    const Value low = extreme(Op::min), span = b_.add(Op::sub, {extreme(Op::max), low});
+    const double least = dtype == DType::f16 ? kLeastHalfScale : kLeastScale;
+    const Value scale =
+        b_.cast(with(Op::max, with(Op::mul, span, 1 / kGreatestNibble), least), dtype);
+    const Value inverse = reciprocal(b_.cast(scale, DType::f32));
+    const auto steps = [&](Value x) { return b_.add(Op::round, {with(Op::mul, x, inverse)}); };
+    const auto clamped = [&](Value x) {
+      return with(Op::min, with(Op::max, x, 0.0), kGreatestNibble);
+    };
+    const Value zero = clamped(steps(b_.add(Op::neg, {low})));
+    const Value stored =
+        b_.cast(clamped(with(Op::add, steps(b_.cast(groups, DType::f32)), zero)), DType::u8);
+    const Value centred = with(Op::sub, b_.cast(stored, dtype), b_.cast(zero, dtype));
+    return b_.reshape(with(Op::mul, centred, scale), shape);
+  }
+
+  Builder& b_;
+};
+
+/// For each value, whether an infinity in an input could reach it. Norms and quantising make NaN.
+std::vector<bool> exposed_to_infinities(const Graph& graph,
+                                        const std::map<Value, Rounding>& roundings) {
+  std::vector<bool> exposed;
+  for (Value value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    const auto found = roundings.find(value);
+    const bool stops = !is_float(node.type.dtype) || category(node.op) == Category::composite ||
+                       (found != roundings.end() && found->second.dtype);
+    // Attention is an average of its values.
+    const Values sources = node.op == Op::attention ? Values{node.operands[2]} : node.operands;
+    const auto is_exposed = [&](Value source) { return exposed[source]; };
+    exposed.push_back(!stops && (node.op == Op::input || std::ranges::any_of(sources, is_exposed)));
+  }
+  return exposed;
+}
+
+}  // namespace
+
+Graph fake_quantize(const Graph& graph, const std::vector<Rounding>& roundings) {
+  std::map<Value, Rounding> by_value;
+  for (const Rounding& rounding : roundings) by_value.emplace(rounding.value, rounding);
+  const std::vector<bool> exposed = exposed_to_infinities(graph, by_value);
+
+  return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
+    const bool is_layer = node.op == Op::matmul || node.op == Op::convolution;
+    const Value read =
+        is_layer ? look_through_views(graph, graph[b.current()].operands[0]) : b.current();
+    const auto found = by_value.find(read);
+    if (found == by_value.end() || (is_layer && !found->second.weights)) return std::nullopt;
+    Rounding rounding = found->second;
+    for (std::optional<Value>* part : {&rounding.scale, &rounding.smoothing}) {
+      if (*part) *part = b.mapped(**part);
+    }
+    FakeQuantizer quantizer(b);
+    const Value x = node.operands[0];
+    if (is_layer) return b.clone(node, {x, quantizer.weights(node.operands[1], rounding)});
+    const bool is_at_risk = rounding.scale && exposed[graph[read].operands[0]];
+    return quantizer.activations(is_at_risk ? quantizer.without_infinities(x) : x, rounding);
+  });
+}
+
+}  // namespace cupola
