@@ -65,7 +65,7 @@ def test_on_a_stand_in_for_sm_75():
 def test_a_network_is_a_kernel_for_each_layer(target):
     report = build(quantized.Network().eval(), [randn(2, 3, 64, 64)], target=target).report
     first, *middle, last = report.kernels
-    assert (first.tactic, last.tactic) == ("pooled_stem", "generated")
+    assert (first.tactic, last.tactic) == ("pooled_stem", "depthwise")
     assert {kernel.tactic for kernel in middle} <= {"product", "sibling_products"}
     assert {kernel.arithmetic for kernel in report.kernels} == {"i8"}
 

@@ -16,6 +16,8 @@ constexpr auto kAtoms = std::to_array<Atom>({
     {f32, f32, f32, 8, "tf32.tf32", &Rates::tf32, true, false},
     {i8, i8, i32, 32, "s8.s8", &Rates::i8, false, false, 8},
     {u8, i8, i32, 32, "u8.s8", &Rates::i8, false, false, 8},
+    {i8, u8, i32, 32, "s8.u8", &Rates::i8, false, false, 8},
+    {u8, u8, i32, 32, "u8.u8", &Rates::i8, false, false, 8},
 });
 
 /// The operands of an asm statement, from number `first` on, as a vector.

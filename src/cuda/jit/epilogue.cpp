@@ -139,7 +139,7 @@ void Epilogue::absorb_bias() {
   if (readers.size() != 1) return;
   const Instruction& add = part_.program.code[readers[0]];
   const int bias = add.operands.front() == sums ? add.operands.back() : add.operands.front();
-  if (add.op != Op::add || phases_[bias] != before_wait) return;
+  if (add.op != Op::add || !is_float(add.dtype) || phases_[bias] != before_wait) return;
   bias_ = bias;
   supplied_ = {{readers[0], std::string(kSums)}};
 }

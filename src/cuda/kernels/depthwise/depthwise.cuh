@@ -6,6 +6,9 @@
 // A block takes a tile of pixels and a slice of the expanded channels, which never leave the chip.
 // depthwise/filter.cuh expands and filters them. With a projection they then pass through shared
 // memory, and the slices are the blocks of a cluster, which share its depth.
+//
+// The layers are all of one type of floats, or all of eight-bit integers. Config::Expanded is the
+// type that the filter reads, and Config::Filtered that of its result after the activation.
 
 #include "core/pdl.cuh"
 #include "depthwise/filter.cuh"
@@ -16,7 +19,7 @@ namespace depthwise {
 /// The filtered channels go straight to the result.
 template <class Config>
 class Store {
-  using T = typename Config::Element;
+  using T = typename Config::Filtered;
   using Index = typename Config::Index;
   using Tile = Pixels<Index, Config::kTileHeight, Config::kTileWidth>;
 
@@ -27,7 +30,7 @@ class Store {
   CUPOLA_DEVICE Store(T* result, Shared&, const Tile& tile, u32 slice)
       : result_(result), tile_(tile), first_(slice * Config::kSliceChannels) {}
 
-  CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const f32 (&pair)[2]) const {
+  CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const Wide<T> (&pair)[2]) const {
     const Index down = tile_.y + y, along = tile_.x + x;
     const Index pixel = (tile_.image * tile_.height + down) * tile_.width + along;
     if ((down < tile_.height) & (along < tile_.width) & (first_ + channel < Config::kChannels)) {
@@ -47,11 +50,12 @@ class Store {
 template <class Config, class Epilogue>
 class Project {
   using Atom = typename Config::Atom;
+  using Value = Wide<typename Config::Filtered>;
   using Index = typename Config::Index;
   using Tile = Pixels<Index, Config::kTileHeight, Config::kTileWidth>;
   static constexpr int kRowGroups = Config::kRowGroups, kColumnGroups = Config::kColumnGroups;
   static constexpr int kWarpRows = Config::kWarpRows;
-  static constexpr int kSteps = Config::kSliceChannels / Atom::kDepth;
+  static constexpr int kSteps = (Config::kSliceChannels + Atom::kDepth - 1) / Atom::kDepth;
   using WarpSums = Accumulators<Atom, kWarpRows, Config::kColumns / kColumnGroups>;
   using Results = DirectStore<Config, Epilogue, Tile, WarpSums>;
 
@@ -79,11 +83,11 @@ class Project {
     }
   }
 
-  CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const f32 (&pair)[2]) const {
-    // A spare channel has zero weights, but may be infinite.
-    const bool is_spare =
-        Config::kChannels % Config::kSliceChannels != 0 && first_ + channel >= Config::kChannels;
-    const f32 values[2] = {is_spare ? 0 : pair[0], is_spare ? 0 : pair[1]};
+  CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const Value (&pair)[2]) const {
+    // A spare channel has zero weights, but a float may be infinite.
+    const bool is_spare = is_float<Value> && Config::kChannels % Config::kSliceChannels != 0 &&
+                          first_ + channel >= Config::kChannels;
+    const Value values[2] = {is_spare ? Value{} : pair[0], is_spare ? Value{} : pair[1]};
     store_run(&shared_.filtered.at[y * Config::kTileWidth + x][channel], values);
   }
 
@@ -113,15 +117,17 @@ class Project {
 };
 
 /// One thread's part in fetching the patch. `input` is a factor (see gemm/cp_async_loader.cuh) with
-/// a row for each pixel: the expansion's left one, or else the channels themselves.
+/// a row for each pixel: the expansion's left one, or else the channels themselves. It has
+/// kInputRuns runs of kInputRun elements, which are a chunk, or of bytes in memory half of one.
 template <class Config, class Input>
 class Fetcher {
   using T = typename Config::Element;
   using Index = typename Config::Index;
   using Patch = Layout<Config>;
-  static constexpr int kChunks = Patch::kDepth / kChunkElements<T>;
+  static constexpr int kRun = Config::kInputRun, kRunBytes = kRun * sizeof(T);
+  static constexpr int kRuns = (Config::kExpands ? Patch::kDepth : Config::kSliceChannels) / kRun;
   /// A thread that computes takes whole pixels, so that positions within one are constants.
-  static constexpr int kInPixel = Input::kInMemory ? kChunks : 1;
+  static constexpr int kInPixel = Input::kInMemory ? kRuns : 1;
   static constexpr int kItems = Patch::kHeight * Patch::kUsedWidth * kInPixel;
   static constexpr int kEach = (kItems + Config::kThreads - 1) / Config::kThreads;
 
@@ -132,15 +138,15 @@ class Fetcher {
                         const ImageSizes<Index>& sizes, u32 slice)
       : input_(input), patch_(patch) {
     CUPOLA_UNROLL for (int i = 0; i < kEach; ++i) {
-      const u32 item = i * Config::kThreads + threadIdx.x, chunk = item % kInPixel;
+      const u32 item = i * Config::kThreads + threadIdx.x, run = item % kInPixel;
       const u32 x = item / kInPixel % Patch::kUsedWidth, y = item / kInPixel / Patch::kUsedWidth;
-      to_[i] = Patch::slot(y, x) * sizeof(patch.at[0]) + chunk * kChunkBytes;
+      to_[i] = Patch::slot(y, x) * sizeof(patch.at[0]) + run * kRunBytes;
       pixel_[i] = sizes.input_pixel(tile.image, Patch::kDown.first_read(tile.y) + y,
                                     Patch::kAlong.first_read(tile.x) + x);
       if constexpr (Input::kInMemory) {
-        const u32 own = Config::kExpands ? chunk : slice * kChunks + chunk;
+        const u32 own = Config::kExpands ? run : slice * kRuns + run;
         from_[i] = input.locate(0, op::max<Index>(pixel_[i], 0), own);
-        from_[i].is_inside &= (pixel_[i] >= 0) & (own < Config::kInputChunks);
+        from_[i].is_inside &= (pixel_[i] >= 0) & (own < Config::kInputRuns);
         prepare_copy(to_[i] + from_[i].is_inside, from_[i].address);
       }
     }
@@ -148,28 +154,36 @@ class Fetcher {
 
   CUPOLA_DEVICE void fetch() const {
     Copies<kEach> copies;
+    u64 halves[kEach];
     CUPOLA_UNROLL for (int i = 0; i < kEach; ++i) {
-      const bool exists =
-          (i + 1) * Config::kThreads <= kItems || i * Config::kThreads + threadIdx.x < kItems;
-      if constexpr (Input::kInMemory) {
-        if (exists)
+      if constexpr (kRunBytes < kChunkBytes) {
+        halves[i] = *or_zeros(static_cast<const u64*>(from_[i].address), from_[i].is_inside);
+      } else if constexpr (Input::kInMemory) {
+        if (exists(i))
           copies.start(i, shared_address(&patch_) + to_[i], from_[i].address, from_[i].is_inside);
       } else {
         static_assert(Config::kExpands, "only the expansion's result is padded");
-        f32 values[kChunks][kChunkElements<T>] = {};
-        CUPOLA_UNROLL for (int chunk = 0; chunk < Config::kInputChunks; ++chunk)
-            input_.compute(0, op::max<Index>(pixel_[i], 0), chunk, values[chunk]);
-        T* const to = &patch_.at[0][0] + to_[i] / sizeof(T);
-        CUPOLA_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
-          if (exists) store_run(to + chunk * kChunkElements<T>, values[chunk]);
+        Wide<T> values[kRuns][kRun] = {};
+        CUPOLA_UNROLL for (int run = 0; run < Config::kInputRuns; ++run)
+            input_.compute(0, op::max<Index>(pixel_[i], 0), run, values[run]);
+        CUPOLA_UNROLL for (int run = 0; run < kRuns; ++run) {
+          if (exists(i)) store_run(place(i) + run * kRun, values[run]);
         }
       }
+    }
+    CUPOLA_UNROLL for (int i = 0; i < kEach; ++i) {
+      if (kRunBytes < kChunkBytes && exists(i)) *reinterpret_cast<u64*>(place(i)) = halves[i];
     }
     copies.land();
     commit_copies();
   }
 
  private:
+  static CUPOLA_DEVICE bool exists(int i) {
+    return (i + 1) * Config::kThreads <= kItems || i * Config::kThreads + threadIdx.x < kItems;
+  }
+  CUPOLA_DEVICE T* place(int i) const { return &patch_.at[0][0] + to_[i] / sizeof(T); }
+
   const Input& input_;
   typename Patch::Shared& patch_;
   u32 to_[kEach];

@@ -5,9 +5,9 @@
 // The expansion runs transposed, with the channels as mma's rows and the pixels as its columns.
 // That leaves each lane kLanePixels adjacent pixels of two channels, and the four lanes of a quad
 // span the patch. The filter is then plain multiply-adds on the accumulators, with a few shuffles a
-// line.
+// line. Eight-bit layers requantise the accumulators, and filter the bytes.
 
-#include "core/window.cuh"
+#include "depthwise/line.cuh"
 #include "mma/accumulators.cuh"
 #include "mma/epilogue.cuh"
 #include "mma/tile.cuh"
@@ -33,12 +33,13 @@ struct Layout {
   }
 };
 
-/// The expansion's are packed as A fragments, and the filter's as f32[tap][16], for each 16
+/// The expansion's are packed as A fragments, and the filter's as words [tap][16], for each 16
 /// channels. Inner and Outer are the activations after the two, on pairs of channels.
 template <class Inner, class Outer>
 struct Weights {
   const void* expansion;
-  const f32* filter;
+  const u32* filter;
+  const u8* zero_point;  ///< What pads the filter's input, if Config::kHasZeroPoint.
   Inner inner;
   Outer outer;
 };
@@ -46,7 +47,10 @@ struct Weights {
 /// kStrips warps share the tile's lines, and kGroups its channels: 16 at a time, in kRounds rounds.
 template <class Config, class Inner, class Outer>
 class Filter {
-  using Atom = typename Config::Atom;
+  using Atom = typename Config::Expansion::Atom;
+  using Accumulator = typename Atom::Accumulator;
+  using Line = Choose<is_float<typename Config::Expanded>, FloatLine<Config>, ByteLine<Config>>;
+  using Sum = typename Line::Sum;
   using Index = typename Config::Index;
   using Patch = Layout<Config>;
   static constexpr Window kDown = Config::kDown, kAlong = Config::kAlong;
@@ -55,10 +59,10 @@ class Filter {
   static constexpr int kLines = Config::kTileHeight / Config::kStrips;
   static constexpr int kInputLines = kDown.reach(kLines), kBatch = Config::kBatch;
   static constexpr int kLanePixels = Config::kLanePixels, kOutputs = kLanePixels / kAlong.stride;
-  static constexpr int kTaps = kDown.taps * kAlong.taps;
+  static constexpr int kTaps = kDown.taps * Config::kLineTaps;
   static constexpr int kSteps = Config::kExpands ? Patch::kDepth / Atom::kDepth : 1;
-  /// A lane's own pixels of a line, and then those of its neighbours that its outputs read.
-  using Line = f32[kAlong.reach(kOutputs) > kLanePixels ? kAlong.reach(kOutputs) : kLanePixels][2];
+  /// Padding that is fetched is zeros, which may be what the filter needs.
+  static constexpr bool kPads = Config::kExpands || (Config::kHasZeroPoint && !Config::kCentred);
 
  public:
   using Shared = typename Config::Shared;
@@ -68,6 +72,7 @@ class Filter {
   CUPOLA_DEVICE Filter(const Weights<Inner, Outer>& weights, Shared& shared, const Tile& tile,
                        const ImageSizes<Index>& sizes, u32 slice)
       : shared_(shared),
+        zero_point_(Config::kHasZeroPoint ? *weights.zero_point : 0),
         group_(uniform_number() % kGroups),
         line_(uniform_number() / kGroups % Config::kStrips * kLines) {
     const u32 first = slice * kRounds * kGroups;
@@ -95,41 +100,34 @@ class Filter {
   CUPOLA_DEVICE void run(const Output& output) {
     CUPOLA_UNROLL for (int round = 0; round < kRounds; ++round) {
       const u32 sixteen = round * kGroups + group_, channel = sixteen * 16 + 2 * fragment_row();
-      Run<f32, 2> taps[kTaps];
+      Run<Sum, 2> taps[kTaps];
       CUPOLA_UNROLL for (int i = 0; i < kTaps; ++i) taps[i] =
           load_run<2>(&shared_.taps[sixteen][i][2 * fragment_row()]);
 
       Accumulator expanded[kBatch * kLanePixels / 2 + 1];
-      f32 sums[kLines][kOutputs][2];
+      Sum sums[kLines][kOutputs][2];
       CUPOLA_UNROLL for (int y = 0; y < kInputLines; ++y) {
-        Line line;
+        Line line(zero_point_);
         if constexpr (Config::kExpands) {
           if (y % kBatch == 0) expand(round, y, expanded);
           activate(round, y, &expanded[y % kBatch * kLanePixels / 2], line);
         } else {
           read(y, channel, line);
         }
-        CUPOLA_UNROLL for (int x = kLanePixels; x < sizeof(line) / sizeof(line[0]); ++x) {
-          CUPOLA_UNROLL for (int i = 0; i < 2; ++i) line[x][i] =
-              __shfl_down_sync(~0u, line[x % kLanePixels][i], x / kLanePixels);
-        }
+        line.borrow();
         // The line goes into each output line that reads it, and completes the topmost.
         CUPOLA_UNROLL for (int out = 0; out < kLines; ++out) {
           const int offset = y - out * kDown.stride, tap = offset / kDown.dilation;
           if (offset < 0 || offset % kDown.dilation != 0 || tap >= kDown.taps) continue;
           CUPOLA_UNROLL for (int x = 0; x < kOutputs; ++x) {
-            f32(&sum)[2] = sums[out][x];
-            CUPOLA_UNROLL for (int i = 0; i < 2; ++i) {
-              if (tap == 0) sum[i] = outer_[round].start(i);
-              CUPOLA_UNROLL for (int along = 0; along < kAlong.taps; ++along) {
-                sum[i] = fmaf(line[x * kAlong.stride + along * kAlong.dilation][i],
-                              taps[tap * kAlong.taps + along].at[i], sum[i]);
-              }
-            }
+            Sum(&sum)[2] = sums[out][x];
+            if (tap == 0) sum[0] = outer_[round].start(0), sum[1] = outer_[round].start(1);
+            line.filter(x, &taps[tap * Config::kLineTaps], sum);
             if (tap < kDown.taps - 1) continue;
-            ::activate(outer_[round], sum);
+            Wide<typename Config::Filtered> filtered[2];
+            outer_[round].finish(0, 0, 0, sum, nullptr, filtered);
             const u32 own = threadIdx.x % 4 * kOutputs + x;
-            if (own < Config::kTileWidth) output.put(line_ + out, own, channel, sum);
+            if (own < Config::kTileWidth) output.put(line_ + out, own, channel, filtered);
           }
         }
       }
@@ -150,7 +148,7 @@ class Filter {
   /// Expands kBatch lines together, so that their chains of mma overlap.
   CUPOLA_DEVICE void expand(int round, int y, Accumulator* expanded) const {
     const int eights = op::min(kBatch, kInputLines - y) * kLanePixels / 2;
-    const f32 low = inner_[round].start(0), high = inner_[round].start(1);
+    const Sum low = inner_[round].start(0), high = inner_[round].start(1);
     CUPOLA_UNROLL for (int step = 0; step < kSteps; ++step) {
       CUPOLA_UNROLL for (int i = 0; i < kBatch * kLanePixels / 2; i += 2) {
         if (i >= eights) break;
@@ -164,26 +162,28 @@ class Filter {
     }
   }
 
-  /// It is the activations that are padded with zeros. Config says where that can happen at all.
+  /// It is the activations that are padded. Config says where that can happen at all.
+  CUPOLA_DEVICE bool is_padding(int y, int x) const {
+    return kPads && (Config::kPaddedLines >> y & 1 && !(lines_inside_ >> y & 1)) |
+                        (Config::kPaddedPixels >> x & 1 && !(pixels_inside_ >> x & 1));
+  }
+
   CUPOLA_DEVICE void activate(int round, int y, const Accumulator* expanded, Line& line) {
     CUPOLA_UNROLL for (int x = 0; x < kLanePixels; ++x) {
-      CUPOLA_UNROLL for (int i = 0; i < 2; ++i) line[x][i] = expanded[x / 2].at[i][x % 2];
-      ::activate(inner_[round], line[x]);
-      const bool is_padding = (Config::kPaddedLines >> y & 1 && !(lines_inside_ >> y & 1)) |
-                              (Config::kPaddedPixels >> x & 1 && !(pixels_inside_ >> x & 1));
-      CUPOLA_UNROLL for (f32& value : line[x]) value = is_padding ? 0 : value;
+      Sum pair[2] = {expanded[x / 2].at[0][x % 2], expanded[x / 2].at[1][x % 2]};
+      ::activate(inner_[round], pair);
+      line.set(x, pair, is_padding(y, x));
     }
   }
 
   CUPOLA_DEVICE void read(int y, u32 channel, Line& line) const {
     const u32 first = line_ * kDown.stride * Patch::kWidth + fragment_column();
-    CUPOLA_UNROLL for (int x = 0; x < kLanePixels; ++x) {
-      const auto pair = load_run<2>(&shared_.patch.at[first + Patch::slot(y, x)][channel]);
-      CUPOLA_UNROLL for (int i = 0; i < 2; ++i) line[x][i] = widen(pair.at[i]);
-    }
+    CUPOLA_UNROLL for (int x = 0; x < kLanePixels; ++x)
+        line.read(x, &shared_.patch.at[first + Patch::slot(y, x)][channel], is_padding(y, x));
   }
 
   Shared& shared_;
+  const u8 zero_point_;
   const u32 group_, line_;
   u32 lines_inside_, pixels_inside_;
   FragmentA expansion_[kRounds][kSteps];

@@ -39,21 +39,21 @@ class Shapes {
   }
 
   [[nodiscard]] SharedLayout shared() const {
-    const int channels = t_.slice_channels();
-    SharedArrays arrays{{"patch", patch()},
-                        {"taps", SharedType::of(DType::f32), channels / 16, taps(), 16}};
+    const int depth = t_.filtered_depth(work_);
+    const SharedType word = SharedType::of(atom_for(work_.dtype)->sums);
+    SharedArrays arrays{{"patch", patch()}, {"taps", word, t_.slice_channels() / 16, taps(), 16}};
     if (work_.projected == 0) return {std::move(arrays)};
     arrays.emplace_back("filtered",
-                        SharedType::tile(work_.dtype, t_.warp_rows() * t_.row_groups, channels));
-    arrays.emplace_back("weights", SharedType::packed_pair(), channels * size_ / 32, sixteens_);
+                        SharedType::tile(work_.dtype, t_.warp_rows() * t_.row_groups, depth));
+    arrays.emplace_back("weights", SharedType::packed_pair(), depth * size_ / 32, sixteens_);
     return {std::move(arrays) + inbox(t_.height() * t_.width, 16 * sixteens_, split())};
   }
 
   /// A guess at the fewest that avoid spills.
   [[nodiscard]] int registers() const {
     const int open_lines = std::min(t_.lines, over(down_.span(), down_.stride));
-    const int front = t_.rounds * (4 * steps_ + 4) + 2 * taps() + 2 * open_lines * outputs() +
-                      2 * along_.reach(outputs()) +
+    const int front = t_.rounds * (4 * steps_ + (has_bytes() ? 12 : 4)) + 2 * taps() +
+                      2 * open_lines * outputs() + 2 * along_.reach(outputs()) +
                       (steps_ > 0 ? 3 * t_.batch * t_.lane_pixels : 0);
     const int early = std::min(8 * warp_tiles() / split(), 24) * (work_.projected > 0 ? 1 : 0);
     return 24 + early + std::max(front, 12 * warp_tiles());
@@ -63,8 +63,10 @@ class Shapes {
   [[nodiscard]] double instructions() const {
     const int borrowed = std::max(along_.reach(outputs()) - t_.lane_pixels, 0);
     const double pixel = steps_ > 0 ? 3.5 * steps_ + 2. * work_.inner_ops + 1 : 3;
-    const double line = t_.lane_pixels * pixel + 4. * borrowed;
-    const double output = 2. * (taps() + work_.outer_ops) + (work_.projected > 0 ? 3 : 6);
+    const double line =
+        t_.lane_pixels * pixel + (has_bytes() ? 2. * t_.lane_pixels + borrowed : 4. * borrowed);
+    const int products = has_bytes() ? taps() / work_.phases() : taps();
+    const double output = 2. * (products + work_.outer_ops) + (work_.projected > 0 ? 3 : 6);
     return t_.rounds * (down_.reach(t_.lines) * line + t_.lines * outputs() * output + taps());
   }
 
@@ -83,7 +85,7 @@ class Shapes {
     const Atom& atom = *atom_for(work_.dtype);
     const int channels = t_.slice_channels(), pixels = t_.height() * t_.width;
     const bool projects = work_.projected > 0;
-    const double steps = projects ? channels / atom.depth : 0;
+    const double steps = projects ? over(channels, atom.depth) : 0;
     const double sums = 256. * warp_tiles() * t_.row_groups * t_.column_groups;
     return {.kernel = "depthwise",
             .footprint = footprint,
@@ -103,7 +105,8 @@ class Shapes {
   }
 
  private:
-  [[nodiscard]] int taps() const { return down_.taps * along_.taps; }
+  [[nodiscard]] bool has_bytes() const { return size_ == 1; }
+  [[nodiscard]] int taps() const { return down_.taps * work_.line_taps(); }
   [[nodiscard]] int outputs() const { return t_.lane_pixels / along_.stride; }
 
   const DepthwiseWork& work_;
@@ -156,13 +159,23 @@ std::vector<DepthwiseTiling> pixel_tiles(const Planar& planar) {
 
 }  // namespace
 
+int DepthwiseWork::line_taps() const {
+  if (!is_int8(dtype)) return planar.along.taps;
+  return phases() * over(planar.along.span() + phases() - 1, 4);
+}
+
 int DepthwiseTiling::slices(const DepthwiseWork& work) const {
   return over(static_cast<int>(work.planar.groups), slice_channels());
 }
 
 int DepthwiseTiling::patch_depth(const DepthwiseWork& work) const {
   return work.input_chunks > 0 ? over(work.input_chunks, 2) * atom_for(work.dtype)->depth
-                               : slice_channels();
+                               : filtered_depth(work);
+}
+
+int DepthwiseTiling::filtered_depth(const DepthwiseWork& work) const {
+  const int step = atom_for(work.dtype)->depth;
+  return over(slice_channels(), step) * step;
 }
 
 SharedLayout DepthwiseTiling::shared(const DepthwiseWork& work) const {
