@@ -185,6 +185,7 @@ const StepKinds& step_kinds() {
       {"cpu.depthwise", depthwise, task<prepare_depthwise>},
       {"cpu.attention", attention, task<prepare_attention>},
       {"cpu.masked_attention", attention, task<prepare_attention>},
+      {"cpu.quantized_attention", attention, task<prepare_attention>},
       {"cpu.recurrence", recurrence, task<prepare_recurrence>},
       {"cpu.fourier", fourier, task<prepare_fourier>},
       {"cpu.scan", scan, task<prepare_scan>},

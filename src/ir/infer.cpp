@@ -9,6 +9,7 @@
 #include "ir/launch.h"
 #include "ir/masking.h"
 #include "ir/sorting.h"
+#include "ir/weight_grid.h"
 
 namespace cupola {
 namespace {
@@ -416,6 +417,10 @@ class Inference {
       const bool is_bias = i == count() - 1 && is_float(in(i).dtype);
       expect(is_mask || is_bias, "a boolean or float mask, or both in that order");
     }
+    const std::optional<WeightGrid> grid = WeightGrid::of(node_);
+    expect(
+        !grid || (grid->step > 0 && 0 < grid->top && grid->top < 256 && in(0).dtype != DType::f64),
+        "up to 255 positive steps for weights of at most 32 bits");
     const Masking masking = Masking::of(graph_, node_);
     expect(!masking.mask || !masking.hides_future, "either a boolean mask or a hidden future");
     return {q[0], q[1], q[2], v[3]};

@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "ir/analysis.h"
+#include "ir/masking.h"
+#include "ir/weight_grid.h"
 #include "passes/dequantized.h"
 #include "passes/guards.h"
 #include "passes/marks.h"
@@ -24,6 +26,15 @@ bool stays_finite(Op op) {
                             mul,  min,   max,      where,  tanh,   erf,  sigmoid,
                             gelu, round, concat,   reduce, matmul, pool, convolution};
   return category(op) == Category::view || std::ranges::count(kOps, op) > 0;
+}
+
+/// Whether every key and every value has a say in every row, and a row always has some weight.
+bool attends_plainly(const Graph& graph, const Node& node) {
+  if (node.op != Op::attention) return false;
+  const Masking masking = Masking::of(graph, node);
+  return node.integer("causal") == 0 && masking.replaces == Masking::Replaces::nothing &&
+         (masking.is_safe || !masking.mask) && !masking.edit && !WeightGrid::of(node) &&
+         graph[node.operands[1]].type.shape[1].range().min > 0;
 }
 
 /// Finds the values that can be neither NaN nor infinite, and assumes that of constants.
@@ -44,7 +55,8 @@ class Finiteness {
   bool find(Value value) {
     const Node& node = b_[value];
     if (node.op == Op::literal) return std::isfinite(node.real("value"));
-    if (stays_finite(node.op)) return std::ranges::all_of(node.operands, std::ref(*this));
+    if (stays_finite(node.op) || attends_plainly(b_.graph(), node))
+      return std::ranges::all_of(node.operands, std::ref(*this));
     if (node.op == Op::div && is_never_zero(node.operands[1])) return (*this)(node.operands[0]);
     if (value >= std::ssize(constants_)) constants_ = constants_of(b_.graph());
     const DType wide = compute_type(node.type.dtype);
@@ -146,6 +158,7 @@ class Carrier {
   std::optional<Carried> follow(const Node& node, const Node& old) {
     if (category(node.op) == Category::scalar) return through_scalar(node, old);
     if (node.op == Op::concat) return through_concat(node, old);
+    if (attends_plainly(b_.graph(), node)) return through_attention(node, old);
     const Carried* given = find(old.operands[0]);
     const bool is_view = category(node.op) == Category::view;
     if (!given || !(given->is_nan || is_view)) return std::nullopt;
@@ -187,6 +200,22 @@ class Carrier {
       parts.push_back(b_.broadcast(part->mark, graph_[operand].type.shape));
     }
     return Carried{b_.clone(node, clean_operands(old)), b_.clone(node, parts), true};
+  }
+
+  /// A query spoils its row, a key its head, and a value its column of the head.
+  std::optional<Carried> through_attention(const Node& node, const Node& old) {
+    const std::array<Ints, 3> summed{{{3}, {1, 3}, {1}}};
+    Values operands = node.operands;
+    std::optional<Value> mark;
+    for (int i = 0; i < 3; ++i) {
+      const Carried* given = find(old.operands[i]);
+      if (!given || !given->is_nan) return std::nullopt;
+      const Value own = marks_.along(given->mark, b_.shape(operands[i]), summed[i]);
+      if (b_.shape(own)[2] != 1 && b_.shape(own)[2] != node.type.shape[2]) return std::nullopt;
+      mark = mark ? marks_.either(*mark, own) : own;
+      operands[i] = given->clean;
+    }
+    return Carried{b_.clone(node, operands), mark.value(), true};
   }
 
   /// Work that keeps channels apart is followed only by marks for whole pixels. For any others the

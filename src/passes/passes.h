@@ -89,6 +89,10 @@ Graph split_gates(const Graph& graph, const PassContext& context);
 /// kernel with the norm before it, and is done once for the queries and keys of one projection.
 Graph fuse_rotations(const Graph& graph, const PassContext& context);
 
+/// Quantises a tensor as a whole, with a scale for each column, if its slices are all quantised.
+/// The layer that makes the queries, keys and values can then store bytes.
+Graph quantize_before_slicing(const Graph& graph, const PassContext& context);
+
 /// Makes one bag of those that are alike but for their tables, so that one launch takes them all.
 /// Where they are concatenated, their results already lie side by side.
 Graph merge_bags(const Graph& graph, const PassContext& context);

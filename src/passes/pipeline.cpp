@@ -35,6 +35,7 @@ constexpr std::array kPipeline{
     CUPOLA_OPTIONAL_PASS(fold_scales),
     CUPOLA_OPTIONAL_PASS(merge_parallel_convolutions),
     CUPOLA_PASS(merge_sibling_matmuls),
+    CUPOLA_PASS(quantize_before_slicing),
     CUPOLA_PASS(merge_bags),
     CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.
     CUPOLA_PASS(simplify),

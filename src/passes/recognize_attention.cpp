@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "ir/analysis.h"
+#include "passes/quantized_weights.h"
 #include "passes/scores.h"
 #include "passes/views.h"
 
@@ -88,7 +89,9 @@ Graph recognize_attention(const Graph& graph, const PassContext& context) {
     if (node.op != Op::matmul || is_narrow(b.dtype(node.operands[0])) || !is_float(dtype))
       return std::nullopt;
     const Node& mixing = graph[b.current()];
-    const std::optional<Scores> scores = find_scores(graph, users, mixing.operands[0]);
+    const auto quantized = find_quantized_weights(graph, users, mixing.operands[0]);
+    const std::optional<Scores> scores =
+        find_scores(graph, users, quantized ? quantized->probabilities : mixing.operands[0]);
     if (!scores) return std::nullopt;
 
     const Node& product = graph[scores->matmul];
@@ -117,11 +120,12 @@ Graph recognize_attention(const Graph& graph, const PassContext& context) {
     Values operands{scoring->query, by_head(key, keys),
                     by_head(b.transpose(node.operands[1]), keys)};
     for (Value& operand : operands) operand = simplest_permute(b, operand, swap_heads);
-    const Node attention{Op::attention,
-                         operands,
-                         {{"causal", int64_t{scoring->is_causal}},
-                          {"scale", scoring->scale},
-                          {"tf32", std::min(node.integer("tf32"), product.integer("tf32"))}}};
+    Node attention{Op::attention,
+                   operands,
+                   {{"causal", int64_t{scoring->is_causal}},
+                    {"scale", scoring->scale},
+                    {"tf32", std::min(node.integer("tf32"), product.integer("tf32"))}}};
+    if (quantized) attention = quantized->grid.applied_to(attention);
     const Value result = with_shared_heads(b, scoring->masking.applied_to(attention));
     return simplest_reshape(b, b.permute(result, swap_heads), node.type.shape);
   });

@@ -38,6 +38,23 @@ def warp(x, grid):
     return F.grid_sample(x, grid, align_corners=False)
 
 
+def in_bytes(x):
+    return (x * 32).round().clamp(-128, 127).char().to(x.dtype) * 2**-5
+
+
+class InBytes(nn.Module):
+    """Layers in turn, whose inputs and weights are quantised."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = torch.func.functional_call(layer, {"weight": in_bytes(layer.weight)}, in_bytes(x))
+        return x
+
+
 def persistent():
     """Layers whose kernels are persistent on Hopper, each with its inputs."""
     return [
@@ -53,6 +70,7 @@ def others():
     return [
         (products.Block(*block, nn.ReLU6(), nn.Conv2d(144, 24, 1)), [randn(1, 56, 56, 24)]),
         (products.Block(nn.Conv2d(128, 128, 3, padding=1)), [randn(1, 28, 28, 128)]),
+        (products.Block(InBytes(*block[::2], nn.Conv2d(144, 24, 1))), [randn(1, 56, 56, 24)]),
         products.case(products.normed, 1),
         products.case(products.gate, 1),
         products.case(products.pooled_stem, 3),
@@ -63,6 +81,7 @@ def others():
         (warp, [randn(1, 3, 200, 200), randn(1, 200, 200, 2)]),
         (mlp(32, 64, 32), [randn(300, 32)]),
         (lambda x: (attend(x), attend(x.double())), [randn(1, 2, 40, 32)]),
+        (lambda x: attend(in_bytes(x)), [randn(1, 2, 40, 32)]),
         (attend_with_added_mask, [torch.empty(2, 16, 2048, 64)]),
         (attend_to_cache, [randn(1, 4, 1, 32), randn(1, 1, 4096, 32), randn(4096) > 0]),
         (lambda x: (x.softmax(1), x.t().contiguous()), [randn(500, 20_000)]),

@@ -1,6 +1,7 @@
 #include "cpu/tactics/anchor.h"
 #include "cpu/tactics/tactics.h"
 #include "ir/masking.h"
+#include "ir/weight_grid.h"
 
 namespace cupola::cpu {
 namespace {
@@ -42,6 +43,10 @@ void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
                             {"future", masking.hides_future},
                             {"replaces", masking.replaces},
                             {"safe", masking.is_safe}});
+  }
+  if (const std::optional<WeightGrid> grid = WeightGrid::of(node)) {
+    step.kind = "cpu.quantized_attention";
+    step.parameters.update({{"step", grid->step}, {"top", grid->top}});
   }
   emitter.add(std::move(step));
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "cpu/kernels/kernels.h"
@@ -18,6 +19,8 @@ class Attention final : public Task {
         fill_(static_cast<T>(std::get<double>(
             scalar_from_json(parameters.value("fill", scalar_to_json(Masking().fill)))))),
         empty_(parameters.value("safe", true) ? 0 : std::numeric_limits<T>::quiet_NaN()),
+        step_(parameters.value("step", 1.)),
+        top_(parameters.value("top", T{0})),
         replaces_(parameters.value("replaces", Replaces::nothing)),
         is_causal_(parameters.at("causal")),
         hides_future_(parameters.value("future", false)) {
@@ -70,12 +73,20 @@ class Attention final : public Task {
       T* row = scores + i * keys;
       if (bias != nullptr) mask_row(operands, item, head, query, std::span(row, seen), bias);
       kernels.softmax(row, scale_, bias, seen, empty_);
+      if (top_ > 0) quantize(std::span(row, seen));
       std::fill(row + seen, row + keys, T{0});
     }
     const Matrix<const T> values = rows_from(kValue, 0, group);
     const int64_t first = ((item * queries_ + tile.row) * heads_ + head) * width_;
     kernels.product({static_cast<T*>(operands.back()) + first, heads_ * width_}, {scores, keys},
                     {values.data, 1, values.row_stride}, tile.rows, width_, keys);
+  }
+
+  /// A NaN becomes 0.
+  void quantize(std::span<T> weights) const {
+    const auto step = static_cast<T>(step_), inverse = static_cast<T>(1 / step_);
+    for (T& weight : weights)
+      weight = weight > 0 ? std::min(std::rint(weight * inverse), top_) * step : 0;
   }
 
   /// Gives what is to be `added` to one query's scaled `products`, and clears those that the fill
@@ -100,6 +111,8 @@ class Attention final : public Task {
 
   T scale_, fill_;
   T empty_;  ///< Each weight of a row whose scores are all -inf.
+  double step_;
+  T top_;  ///< The most steps that a weight is rounded to, or 0 if it is not.
   Replaces replaces_;
   bool is_causal_, hides_future_, has_mask_, has_bias_;
   std::vector<Ints> strides_;

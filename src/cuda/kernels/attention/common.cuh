@@ -21,6 +21,9 @@
 //   kKeys             taking this many keys at a time
 //   kSplit            at most this many blocks take turns at the tiles of keys.
 //   kRanged           whether a block keeps to a range of the keys. See attention/ranges.cuh.
+//   kTop, kWeightStep if kTop is not 0, the normalised weights are rounded to at most that many
+//   such
+//                     steps. A first sweep over the keys then only finds each row's total.
 //   kThreads, Shared
 
 #include "core/scalar.cuh"
@@ -47,6 +50,15 @@ struct Mask {
   i64 batch_stride, head_stride, query_stride, key_stride;
 };
 
+/// For operands that are quantised, a head's factors for its scores and for its result.
+struct HeadScales {
+  const f32* data;
+  i64 head_stride;
+
+  CUPOLA_DEVICE f32 of_scores(i64 head) const { return data ? data[head * head_stride] : 1; }
+  CUPOLA_DEVICE f32 of_result(i64 head) const { return data ? data[head * head_stride + 1] : 1; }
+};
+
 /// The keys from `first` up to `end`.
 struct alignas(8) KeyRange {
   i32 first, end;
@@ -62,6 +74,7 @@ struct Arguments {
   typename Config::Index batches, queries, keys, heads, heads_per_group;
   typename Config::Index split;  ///< How many do at these sizes. See attention/partials.cuh.
   f64 scale, fill;
+  HeadScales scales;
   Mask<KeyRange> ranges;  ///< Its queries are whole tiles.
 
   /// A softmax over no keys at all gives no NaN, and nor may one over a share of them.
@@ -202,10 +215,16 @@ struct Work {
     return count_before<Config::kKeys>(query_of(row) + 1, key);
   }
 
+  /// This must follow the wait for the previous kernel.
+  template <class Real>
+  CUPOLA_DEVICE Real scale() const {
+    return static_cast<Real>(arguments.scale) * arguments.scales.of_scores(head);
+  }
+
   /// The score for the product of a query and a key. Without a bias, `bias` is 0.
   template <class Real>
   CUPOLA_DEVICE Real score(Real product, Real bias, bool is_hidden) const {
-    const Real scale = static_cast<Real>(arguments.scale), fill = static_cast<Real>(arguments.fill);
+    const Real scale = this->scale<Real>(), fill = static_cast<Real>(arguments.fill);
     const bool keeps_bias = Config::kBiased && Config::kReplaces != Replaces::score;
     const Real hidden = !keeps_bias ? fill : fill == 0 ? bias : fill + bias;
     if (Config::kReplaces == Replaces::nothing)
@@ -292,6 +311,14 @@ struct Softmax {
   /// For a row of -inf that is 0 if it `is_safe`, and otherwise infinite, which makes NaN of it.
   CUPOLA_DEVICE Real normaliser(bool is_safe) const {
     return is_safe && total == 0 ? 0 : Math::reciprocal(total);
+  }
+
+  /// The whole steps of a score's weight, given the normaliser. A NaN has none.
+  template <class Config>
+  CUPOLA_DEVICE Real steps(Real score, Real normaliser) const {
+    constexpr Real kInverse = 1 / Config::kWeightStep, kRounder = 0x1.8p23;
+    const Real exact = relative(score) * (normaliser * kInverse);
+    return fmin(fmax(exact, Real{0}), Real{Config::kTop}) + kRounder - kRounder;
   }
 };
 

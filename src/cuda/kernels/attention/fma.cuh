@@ -23,7 +23,7 @@ class FmaForm {
   static constexpr int kColumns = Config::kColumns, kDepthStep = Config::kDepthStep;
   static constexpr int kLanes = 16, kTeams = Config::kThreads / kLanes;
   static constexpr int kChunk = kChunkElements<Real>;
-  static constexpr bool kQueriesStay = Config::kDepth <= kDepthStep;
+  static constexpr bool kQueriesStay = Config::kDepth <= kDepthStep, kRounds = Config::kTop > 0;
 
   // One lane's share. Its columns come in adjacent pairs.
   static constexpr int kLaneRows = kQueries / kTeams, kLaneKeys = kKeys / kLanes;
@@ -46,10 +46,22 @@ class FmaForm {
   /// The epilogue takes runs of one or two columns, unless it is Partials.
   template <class Epilogue>
   CUPOLA_DEVICE void attend(const Epilogue& epilogue) {
-    const Arguments<Config>& arguments = work_.arguments;
     wait_for_previous_kernel();
     let_next_kernel_start();
     work_.keep_to_range();
+    if constexpr (kRounds) {
+      sweep<true>();
+#pragma unroll
+      for (auto& row : softmax_) row.sum_lanes();
+    }
+    sweep<false>();
+    store(epilogue);
+  }
+
+ private:
+  template <bool kTotalsOnly>
+  CUPOLA_DEVICE void sweep() {
+    const Arguments<Config>& arguments = work_.arguments;
     KeyTiles<Config> tiles(work_, shared_);
     const auto load_queries = [&](int d) {
       load<kDepthStep>(
@@ -73,16 +85,15 @@ class FmaForm {
         multiply_keys(scores);
         __syncthreads();
       }
-      load<kColumns>(late(shared_).values, value_at, keys, work_.columns);
-      weigh(scores, key);
+      if constexpr (!kTotalsOnly)
+        load<kColumns>(late(shared_).values, value_at, keys, work_.columns);
+      weigh<kRounds && !kTotalsOnly>(scores, key);
       __syncthreads();
-      multiply_values();
+      if constexpr (!kTotalsOnly) multiply_values();
       __syncthreads();
     }
-    store(epilogue);
   }
 
- private:
   /// Fills kWidth columns of `to` with a matrix of `rows` by `columns`, and zeros around it.
   template <int kWidth, int kRows, int kPitch, class RowAt>
   static CUPOLA_DEVICE void load(Real (&to)[kRows][kPitch], RowAt row_at, int rows, int columns) {
@@ -119,6 +130,7 @@ class FmaForm {
   }
 
   /// Leaves the tile's weights in shared memory, and brings the sums so far to the same scale.
+  template <bool kInSteps>
   CUPOLA_DEVICE void weigh(Scores& scores, Index key) {
     using Bias = typename Config::Bias;
     const Arguments<Config>& arguments = work_.arguments;
@@ -142,6 +154,15 @@ class FmaForm {
         scores[r][k] =
             offset < seen ? work_.score(scores[r][k], biases[k], is_hidden[k]) : minus_infinity();
         largest = fmax(largest, scores[r][k]);
+      }
+      if constexpr (kInSteps) {
+        const Real normaliser = softmax_[r].normaliser(true);
+#pragma unroll
+        for (int k = 0; k < kLaneKeys; ++k) {
+          shared_.weights[row(r)][key_offset(k)] =
+              softmax_[r].template steps<Config>(scores[r][k], normaliser);
+        }
+        continue;
       }
       const Real factor = softmax_[r].raise_peak(largest);
 #pragma unroll
@@ -182,7 +203,8 @@ class FmaForm {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       softmax_[r].sum_lanes();
-      const Real factor = softmax_[r].normaliser(work_.arguments.is_safe());
+      const Real factor =
+          kRounds ? Real(Config::kWeightStep) : softmax_[r].normaliser(work_.arguments.is_safe());
       const auto [outer, inner] = work_.place(row(r));
       if constexpr (Config::kSplit > 1) {
         if (lane() == 0) epilogue.keep(work_, row(r), softmax_[r]);

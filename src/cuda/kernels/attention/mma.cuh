@@ -5,10 +5,15 @@
 // Dividing the queries shares each key among more of them, which suits large problems. Dividing
 // the keys shortens the path through a small one, at the price of a merge at the end.
 //
+// Atom multiplies the queries by the keys, and Mixing::Atom the weights by the values. They differ
+// for eight-bit operands (see attention/quantized.cuh). With kSplitsWeights, the weights of those
+// keep the precision of float32.
+//
 // Every row of every operand but the mask must lie in whole, aligned chunks.
 
 #include "attention/key_tiles.cuh"
 #include "attention/partials.cuh"
+#include "attention/quantized.cuh"
 #include "attention/softmax.cuh"
 #include "core/pdl.cuh"
 #include "core/scalar.cuh"
@@ -20,12 +25,15 @@ namespace attention {
 template <class Config, class Epilogue>
 class MmaForm {
   using Atom = typename Config::Atom;
+  using Mixing = typename Config::Mixing::Atom;
   using T = typename Config::Element;
   using Index = typename Config::Index;
   static constexpr int kThreads = Config::kThreads, kKeyWarps = Config::kKeyWarps;
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys;
   static constexpr int kColumns = Config::kColumns, kStep = Atom::kDepth;
   static constexpr int kPaddedDepth = (Config::kDepth + kStep - 1) / kStep * kStep;
+
+  static constexpr bool kIntegers = !is_float<T>, kRounds = Config::kTop > 0;
 
   // One warp's share, and the same in accumulators.
   static constexpr int kWarpQueries = kQueries / Config::kQueryWarps, kWarpKeys = kKeys / kKeyWarps;
@@ -34,7 +42,7 @@ class MmaForm {
 
   static_assert(kThreads == 32 * Config::kQueryWarps * kKeyWarps);
   static_assert(kQueries % (16 * Config::kQueryWarps) == 0 && kKeys % (16 * kKeyWarps) == 0);
-  static_assert(kColumns % 16 == 0);
+  static_assert(kColumns % 16 == 0 && (!kRounds || (kKeyWarps == 1 && Config::kSplit == 1)));
   static_assert(Config::kDepth % kChunkElements<T> == 0);
 
   using Weigher = attention::Weigher<Config, kRowTiles>;
@@ -45,6 +53,7 @@ class MmaForm {
   using ValueTile = decltype(Shared::values);
   template <class Of>
   using Fetcher = typename Of::template Fetcher<kThreads>;
+  using ValueFetcher = Choose<kIntegers, WideningFetcher<Config>, Fetcher<ValueTile>>;
 
   using Scores = Accumulator[kRowTiles][kKeyTiles];
 
@@ -56,15 +65,20 @@ class MmaForm {
     const Fetcher<QueryTile> queries(shared_.queries, work_.query(0),
                                      Config::kPacked == 1 ? all.query.token_stride : 0);
     const Fetcher<KeyTile> keys(shared_.keys, work_.key(0), all.key.token_stride);
-    const Fetcher<ValueTile> values(shared_.values, work_.value(0), all.value.token_stride);
+    const ValueFetcher values(shared_.values, work_.value(0), all.value.token_stride);
 
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const auto query_copies = queries.gather(
+    auto query_copies = queries.gather(
         [&](int row) { return Config::kPacked == 1 ? 0 : work_.query(row) - work_.query(0); },
         work_.rows, Config::kDepth);
     commit_copies();
     work_.keep_to_range();
+    if constexpr (kRounds) {
+      query_copies.land();
+      query_copies = {};
+      find_totals(keys);
+    }
     KeyTiles<Config> tiles(work_, shared_);
     // With no keys at all this may still make one pass, over a tile of which nothing is seen.
     if (const Index first = tiles.next(); !tiles.kMayBeNone || first < work_.keys) {
@@ -78,22 +92,42 @@ class MmaForm {
   }
 
  private:
+  CUPOLA_DEVICE void find_totals(const Fetcher<KeyTile>& keys) {
+    KeyTiles<Config> tiles(work_, shared_);
+    for (Index key; (key = tiles.next()) < work_.keys;) {
+      const auto copies = fetch(keys, work_.arguments.key, key, Config::kDepth);
+      const Stencil stencil(work_, first_row(), key, first_key());
+      meet(copies);
+      Scores scores = {};
+      multiply_keys(scores);
+      __syncthreads();
+      stencil.apply(scores);
+      weigher_.weigh(scores, key == 0);
+    }
+#pragma unroll
+    for (auto& row : weigher_.rows) row.sum_lanes();
+  }
+
+  CUPOLA_DEVICE auto fetch(const auto& fetcher, const Heads<const T>& from, Index key,
+                           int columns) const {
+    const auto copies = fetcher.fetch(key * from.token_stride, work_.keys_from(key), columns);
+    commit_copies();
+    return copies;
+  }
+
+  static CUPOLA_DEVICE void meet(const auto& copies) {
+    copies.land();
+    wait_for_copies();
+    __syncthreads();
+  }
+
   /// Keys and values have one buffer each, which is refilled while the other is in use.
   CUPOLA_DEVICE void sweep(Index key, KeyTiles<Config>& tiles,
                            const typename Fetcher<QueryTile>::Started& query_copies,
-                           const Fetcher<KeyTile>& keys, const Fetcher<ValueTile>& values) {
-    const auto fetch = [&](const auto& fetcher, const Heads<const T>& from, int columns) {
-      const auto copies = fetcher.fetch(key * from.token_stride, work_.keys_from(key), columns);
-      commit_copies();
-      return copies;
-    };
-    const auto fetch_keys = [&] { return fetch(keys, work_.arguments.key, Config::kDepth); };
-    const auto fetch_values = [&] { return fetch(values, work_.arguments.value, work_.columns); };
-    const auto meet = [](const auto& copies) {
-      copies.land();
-      wait_for_copies();
-      __syncthreads();
-    };
+                           const Fetcher<KeyTile>& keys, const ValueFetcher& values) {
+    const Arguments<Config>& all = work_.arguments;
+    const auto fetch_keys = [&] { return fetch(keys, all.key, key, Config::kDepth); };
+    const auto fetch_values = [&] { return fetch(values, all.value, key, work_.columns); };
 
     const auto first_keys = fetch_keys();
     auto value_copies = fetch_values();
@@ -105,8 +139,12 @@ class MmaForm {
       Scores scores = {};
       multiply_keys(scores);
       stencil.apply(scores);
-      weigher_.weigh(scores, key == 0);
-      weigher_.rescale(sums_);
+      if constexpr (kRounds) {
+        weigher_.count_steps(scores);
+      } else {
+        weigher_.weigh(scores, key == 0);
+        weigher_.rescale(sums_);
+      }
       meet(value_copies);
 
       key = tiles.next();
@@ -119,6 +157,12 @@ class MmaForm {
       if (is_last) break;
       value_copies = fetch_values();
     }
+  }
+
+  CUPOLA_DEVICE void multiply_keys(Scores& scores) const
+    requires kIntegers
+  {
+    multiply_integers<Config, kPaddedDepth>(shared_, first_row(), first_key(), scores);
   }
 
   CUPOLA_DEVICE void multiply_keys(Scores& scores) const {
@@ -136,17 +180,22 @@ class MmaForm {
     }
   }
 
-  CUPOLA_DEVICE void multiply_values(const Scores& scores) {
+  CUPOLA_DEVICE void multiply_values(Scores& scores) {
 #pragma unroll
-    for (int k = 0; k < kWarpKeys; k += kStep) {
-      FragmentA weights[kRowTiles];
+    for (int k = 0; k < kWarpKeys; k += Mixing::kDepth) {
+      FragmentA weights[kRowTiles], rests[kRowTiles];
 #pragma unroll
-      for (int m = 0; m < kRowTiles; ++m)
-        weights[m] = to_fragment<Atom>(&scores[m][k / kMmaColumns]);
+      for (int m = 0; m < kRowTiles; ++m) {
+        Accumulator* const own = &scores[m][k / kMmaColumns];
+        if constexpr (Config::kSplitsWeights) rests[m] = split_off_rest<Mixing>(own);
+        weights[m] = to_fragment<Mixing>(own);
+      }
 #pragma unroll
       for (int n = 0; n < kColumnTiles; n += 2) {
-        accumulate(sums_, n, weights,
-                   shared_.values.load_b_transposed(first_key() + k, n * kMmaColumns));
+        const FragmentPair values =
+            shared_.values.load_b_transposed(first_key() + k, n * kMmaColumns);
+        if constexpr (Config::kSplitsWeights) accumulate(sums_, n, rests, values);
+        accumulate(sums_, n, weights, values);
       }
     }
   }
@@ -166,7 +215,10 @@ class MmaForm {
     for (int r = 0; r < Weigher::kRows; ++r) {
       const typename Weigher::Row whole = whole_row(r);
       const f32 own = kKeyWarps == 1 ? 1 : whole.relative(weigher_.rows[r].peak);
-      const f32 factor = own * whole.normaliser(work_.arguments.is_safe());
+      f32 factor =
+          kRounds ? f32(Config::kWeightStep) : own * whole.normaliser(work_.arguments.is_safe());
+      if constexpr (kIntegers)
+        factor *= f32(Config::kValueScale) * work_.arguments.scales.of_result(work_.head);
       if constexpr (Config::kSplit > 1) {
         if (key_warp() == 0 && fragment_column() == 0) epilogue.keep(work_, row(r), whole);
       }
@@ -224,14 +276,14 @@ class MmaForm {
     }
   }
 
-  /// Adds a times b to column tiles n and n + 1 of c.
+  /// Adds the floats a times b to column tiles n and n + 1 of c.
   template <int kTiles>
   static CUPOLA_DEVICE void accumulate(Accumulator (&c)[kRowTiles][kTiles], int n,
                                        const FragmentA (&a)[kRowTiles], const FragmentPair& b) {
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      Atom::mma(&c[m][n], a[m], b.at[0]);
-      Atom::mma(&c[m][n + 1], a[m], b.at[1]);
+      Mixing::mma(&c[m][n], a[m], b.at[0]);
+      Mixing::mma(&c[m][n + 1], a[m], b.at[1]);
     }
   }
 

@@ -13,7 +13,7 @@ namespace attention {
 /// [batch, token, head].
 template <class Config>
 struct Partials {
-  using Real = Wide<typename Config::Element>;
+  using Real = Choose<is_same<typename Config::Element, f64>, f64, f32>;
   using Index = typename Config::Index;
   static constexpr int kWidth = 4;
   /// A part is a row of the result in whole runs, and then a run for the peak and the total.

@@ -101,7 +101,7 @@ class Weigher {
       if (Config::kMasked ||
           (Config::kHidesFuture && key_ + Config::kKeys > work_.query_of(top_))) {
         score<true>(scores);
-      } else if (Config::kBiased || static_cast<f32>(work_.arguments.scale) != 1) {
+      } else if (Config::kBiased || work_.template scale<f32>() != 1) {
         score<false>(scores);
       }
       if (work_.sees_all(top_, key_)) return;
@@ -178,6 +178,20 @@ class Weigher {
         f32& score = element(scores, r, i);
         score = approximate_exp2(fma(score, kToExponent, offsets[r]));
         rows[r].total += score;
+      }
+    }
+  }
+
+  /// The same for weights that are rounded, once the rows have seen all the keys and summed their
+  /// lanes. The weights are counted in steps.
+  template <int kTiles>
+  CUPOLA_DEVICE void count_steps(Strip<kTiles>& scores) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const f32 normaliser = rows[r].normaliser(true);
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        element(scores, r, i) = rows[r].template steps<Config>(element(scores, r, i), normaliser);
       }
     }
   }

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cuda/backend.h"
+#include "cuda/jit/named_atom.h"
 #include "cuda/jit/parts.h"
 #include "cuda/tactics/attention/operands.h"
 #include "cuda/tactics/attention/ranges.h"
@@ -12,6 +13,7 @@
 #include "cuda/tactics/common/tensor_maps.h"
 #include "cuda/tactics/tactics.h"
 #include "ir/masking.h"
+#include "ir/weight_grid.h"
 
 namespace cupola::cuda {
 namespace {
@@ -37,10 +39,13 @@ std::vector<Constant> result_constants(const Graph& graph, const Node& node,
 }
 
 void print_config(Instantiation& text, const Node& node, const AttentionTiling& t,
-                  const MaskLayouts& masks, const AttentionResult& result) {
+                  const MaskLayouts& masks, const AttentionResult& result,
+                  const std::optional<QuantizedHeads>& quantized) {
   const Graph& graph = text.emitter().graph();
-  const Expr depth = round_up(graph[node.operands[0]].type.shape[3],
-                              t.form == Form::fma ? 1 : chunk_of(node.type.dtype));
+  const DType dtype = graph[node.operands[0]].type.dtype;
+  const WeightGrid grid = WeightGrid::of(node).value_or(WeightGrid{1, 0});
+  const Expr depth =
+      round_up(graph[node.operands[0]].type.shape[3], t.form == Form::fma ? 1 : chunk_of(dtype));
   const Masking masking = Masking::of(graph, node);
   const DType bias_type = masking.bias ? graph[*masking.bias].type.dtype : DType::f32;
   const std::string replaces = Json(masking.replaces);
@@ -59,12 +64,14 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
                                   {"kPacked", t.packed},
                                   {"kSkips", t.skips},
                                   {"kRanged", t.ranged},
+                                  {"kTop", grid.top},
+                                  {"kWeightStep", spell(grid.step)},
                                   {"kQueries", t.queries},
                                   {"kKeys", t.keys},
                                   {"kColumns", t.columns},
                                   {"kThreads", t.threads()}};
   std::ranges::move(result_constants(graph, node, t, result), std::back_inserter(constants));
-  const SharedLayout shared = t.shared(node.type.dtype, static_cast<int>(depth.value()));
+  const SharedLayout shared = t.shared(dtype, static_cast<int>(depth.value()));
   std::vector<Wgmma> products;
   if (t.form == Form::fma) {
     constants.emplace_back("kDepthStep", t.depth_step);
@@ -73,6 +80,13 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
   if (t.form == Form::mma) {
     constants.emplace_back("kQueryWarps", t.query_warps);
     constants.emplace_back("kKeyWarps", t.key_warps);
+    const Atom& mixing = *atom_for(quantized ? DType::f16 : dtype);
+    constants.push_back(print_named_atom(text.out(), "Mixing", mixing));
+    constants.emplace_back("kSplitsWeights", quantized && !atom_for(node) && grid.top == 0);
+    if (quantized) {
+      std::ranges::move(quantized->constants(graph), std::back_inserter(constants));
+      return text.config(quantized->atom(graph), constants, shared);
+    }
   } else {
     constants = t.roles().constants(constants);
     constants.emplace_back("kQuerySlots", t.query_slots);
@@ -98,7 +112,10 @@ std::vector<Proposal> propose(const Problem& problem) {
     Emitter scratch(backend(), problem);
     return layout_of(place_mask(*operand, scratch), graph[*operand].type);
   };
-  return propose_tilings(problem, node, {layout(masking.mask), layout(masking.bias)});
+  Graph copy = graph;
+  Builder b(copy);
+  return propose_tilings(problem, node, {layout(masking.mask), layout(masking.bias)},
+                         QuantizedHeads::of(b, node));
 }
 
 /// Whether a view is taken of `anchor`, or of anything that follows from it.
@@ -127,10 +144,14 @@ std::vector<Proposal> propose_with_views(const Problem& problem) {
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const auto t = config.get<AttentionTiling>();
-  const Graph& graph = problem.region.graph;
+  const Graph& graph = emitter.graph();
   const Value anchor = problem.region.anchor(Op::attention).value();
-  const Node& node = graph[anchor];
-  const DType dtype = node.type.dtype;
+  const auto quantized = QuantizedHeads::of(emitter.builder(), graph[anchor]);
+  const Node node = !quantized ? graph[anchor]
+                    : t.form == Form::mma
+                        ? quantized->in_bytes(graph[anchor])
+                        : quantized->in_whole_numbers(emitter.builder(), graph[anchor]);
+  const DType dtype = graph[node.operands[0]].type.dtype;
   const Shape& shape = node.type.shape;
   const Shape& key = graph[node.operands[1]].type.shape;
   const Expr batches = shape[0], queries = shape[1], heads = shape[2], width = shape[3];
@@ -164,12 +185,17 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   }
   fields.push_back(spell(node.real("scale") / late_scale(graph, node, t.form)));
   fields.push_back(spell(masking.fill));
+  fields.emplace_back("{}");
+  if (const std::optional<Value> scales = quantized ? quantized->head_scales : std::nullopt) {
+    const Expr stride = graph[*scales].type.shape[0] == 1 ? 0 : 2;
+    fields.back() = pass_tensor(text, {emitter.dense(*scales), {stride}}, "f32", 1);
+  }
   if (t.ranged) {
-    fields.push_back(
-        pass_tensor(text, find_ranges(emitter, node, t.queries), "attention::KeyRange", 2));
+    fields.push_back(pass_tensor(text, find_ranges(emitter, graph[anchor], t.queries),
+                                 "attention::KeyRange", 2));
   }
   text.admit(queries * t.packed);
-  print_config(text, node, t, masks, result);
+  print_config(text, node, t, masks, result, quantized);
 
   const std::string form = config.at("form");
   text.include(fmt::format("attention/{}.cuh", form));

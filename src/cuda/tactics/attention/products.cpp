@@ -11,6 +11,7 @@
 #include "cuda/tactics/library/proposals.h"
 #include "cuda/tactics/tactics.h"
 #include "ir/masking.h"
+#include "ir/weight_grid.h"
 
 namespace cupola::cuda {
 namespace {
@@ -132,7 +133,7 @@ Value multiply(Emitter& emitter, Value left, Value right, bool transposed, int64
 std::vector<Proposal> propose(const Problem& problem) {
   const auto& [region, target, usual, device] = problem;
   const std::optional<Value> anchor = region.anchor(Op::attention);
-  if (!anchor || !target.limits.empty()) return {};
+  if (!anchor || !target.limits.empty() || WeightGrid::of(region.graph[*anchor])) return {};
   const Graph& graph = region.graph;
   const Node& node = graph[*anchor];
   const auto& [dtype, shape] = node.type;

@@ -6,6 +6,7 @@
 #include "cuda/jit/parts.h"
 #include "cuda/tactics/attention/ranges.h"
 #include "ir/masking.h"
+#include "ir/weight_grid.h"
 
 namespace cupola::cuda {
 namespace {
@@ -38,16 +39,20 @@ int registers(const AttentionTiling& tiling, const AttentionSizes& sizes, const 
   const int warp_queries = tiling.queries / tiling.query_warps;
   const int others = tiling.form == Form::mma ? 44 + warp_queries : 112;
   const bool holds_copies = tiling.form == Form::mma && !hardware_of(target).has.cp_async;
-  const int copies =
-      holds_copies ? tiling.keys * std::max(sizes.depth, tiling.columns) / 2 / tiling.threads() : 0;
-  return (scores + sums) * words + copies +
+  const bool has_bytes = is_int8(sizes.dtype);
+  const int held = holds_copies ? std::max(sizes.depth, tiling.columns)
+                   : has_bytes  ? tiling.columns
+                                : 0;
+  const int queries = has_bytes ? warp_queries * sizes.depth / 128 : 0;
+  const int copies = tiling.keys * held / (has_bytes ? 4 : 2) / tiling.threads();
+  return (scores + sums) * words + copies + queries +
          mask_registers(sizes.masks, tiling.packed, scores, std::max(warp_queries / 8, 1)) + others;
 }
 
 }  // namespace
 
 AttentionSizes::AttentionSizes(const Problem& problem, const Node& node, const MaskLayouts& layouts)
-    : dtype(node.type.dtype), masks(layouts) {
+    : dtype(node.type.dtype), masks(layouts), rounds_weights(WeightGrid::of(node)) {
   const Graph& graph = problem.region.graph;
   const Ints query = evaluate(graph[node.operands[0]].type.shape, problem.usual);
   const Ints value = evaluate(graph[node.operands[2]].type.shape, problem.usual);
@@ -65,10 +70,20 @@ AttentionSizes::AttentionSizes(const Problem& problem, const Node& node, const M
   if (group.is_constant() && group.value() > 1 && queries < kWarpgroupQueries) {
     packed = static_cast<int>(group.value());
   }
+  head_elements = (sequences * queries + value[0] * value[1] * value[2]) * (depth + width);
   if (const int64_t chunk = chunk_of(dtype); depth % chunk != 0 || width % chunk != 0) {
-    const int64_t tokens = sequences * queries + value[0] * value[1] * value[2];
-    padded_bytes = static_cast<double>(tokens * (depth + width) * size_of(dtype));
+    padded_bytes = static_cast<double>(head_elements * size_of(dtype));
   }
+}
+
+AttentionSizes AttentionSizes::quantized(const QuantizedHeads& heads, bool in_bytes) const {
+  AttentionSizes sizes = *this;
+  if (heads.varies_in_group) sizes.packed = 1;
+  if (in_bytes) sizes.dtype = DType::i8;
+  const auto bytes = static_cast<double>(head_elements * size_of(sizes.dtype));
+  sizes.padded_bytes = in_bytes && (depth % 16 != 0 || width % 16 != 0) ? bytes : 0;
+  sizes.widened_bytes = in_bytes ? 0 : bytes;
+  return sizes;
 }
 
 int64_t AttentionSizes::tiles(const AttentionTiling& t) const {
@@ -115,7 +130,8 @@ Counts AttentionSizes::counts(const AttentionTiling& t) const {
   const double whole_depth = whole_units(depth, 16), scores = steps * own_rows * t.keys;
   const double key_bytes = steps * t.keys * (whole_depth + t.columns) * bytes,
                query_bytes = own_rows * whole_depth * bytes;
-  const double each_score = (is_fma ? 20 : 5) + mask_instructions(masks.mask, t.packed) +
+  const double each_score = (is_fma ? 20 : 5) + (rounds_weights ? 10 : 0) +
+                            mask_instructions(masks.mask, t.packed) +
                             mask_instructions(masks.bias, t.packed);
   const double loading = is_wgmma ? 0 : key_bytes / (is_fma ? bytes / 4 : 4);
   const double sums = own_rows * t.columns * t.key_warps;
@@ -144,7 +160,8 @@ Counts AttentionSizes::counts(const AttentionTiling& t) const {
           .blocking_loads = is_fma ? steps * (1 + whole_depth / t.depth_step) : 0,
           .results = own_rows * t.columns,
           .partial_sums = t.form == Form::mma ? sums : 0,
-          .copied_bytes = 4. * static_cast<double>(partials) + (is_fma ? 0 : padded_bytes)};
+          .copied_bytes =
+              4. * static_cast<double>(partials) + (is_fma ? 0 : padded_bytes) + widened_bytes};
 }
 
 }  // namespace cupola::cuda

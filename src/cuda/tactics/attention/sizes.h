@@ -19,6 +19,9 @@ struct AttentionSizes {
 
   AttentionSizes(const Problem& problem, const Node& node, const MaskLayouts& layouts);
 
+  /// The same for quantised operands that are read as bytes, or that are widened first.
+  [[nodiscard]] AttentionSizes quantized(const QuantizedHeads& heads, bool in_bytes) const;
+
   [[nodiscard]] int64_t tiles(const AttentionTiling& t) const;
   /// Whether a block fits. If so, this settles how many share a multiprocessor.
   bool fit(AttentionTiling& t, const Target& target) const;
@@ -30,8 +33,11 @@ struct AttentionSizes {
   int64_t sequences, queries, keys, width;
   int depth, packed = 1;
   bool is_causal, skips, ranged;
-  /// Roughly what is copied for the tensor cores, if heads are not whole chunks.
-  double padded_bytes = 0;
+  bool rounds_weights;
+  /// Roughly what is copied for the tensor cores, if heads are not whole chunks, and for any form
+  /// that does not read quantised heads as they lie.
+  double padded_bytes = 0, widened_bytes = 0;
+  int64_t head_elements;  ///< Of the queries, the keys and the values together, roughly.
 };
 
 }  // namespace cupola::cuda

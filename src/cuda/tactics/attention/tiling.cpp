@@ -60,7 +60,10 @@ std::vector<AttentionTiling> mma_tilings(const Sizes& sizes) {
                               {64, 4, 1}, {64, 4, 2}, {128, 8, 1}, {128, 4, 1}};
   std::vector<AttentionTiling> tilings;
   for (const auto& [queries, query_warps, key_warps] : kGrids) {
-    if (queries > 16 && queries >= 2 * sizes.queries * sizes.packed) continue;
+    // A warp that rounds its weights must see all of a row's keys.
+    const int fewest = sizes.rounds_weights ? 64 : 16;
+    if (sizes.rounds_weights && key_warps > 1) continue;
+    if (queries > fewest && queries >= 2 * sizes.queries * sizes.packed) continue;
     for (int warp_keys : {16, 32, 48, 64, 96, 128}) {
       if (sizes.skips && warp_keys * key_warps > Sizes::kFewKeys) break;
       for (int columns : column_choices(sizes, 16)) {
@@ -165,7 +168,7 @@ SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
              {"value_ring", Type::ring(slots)}}};
   }
   // Rows are padded to spread them over the banks.
-  const Type real = Type::of(compute_type(dtype));
+  const Type real = Type::of(dtype == DType::f64 ? dtype : DType::f32);
   const SharedArray shown{"shown", {"u32", 4}, skips ? threads() / 32 : 0};
   if (form == Form::fma) {
     const int chunk = kChunkBytes / real.bytes;
@@ -177,9 +180,11 @@ SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
     return {kept, factors, {SharedArray{"values", real, keys, columns}}};
   }
   depth = whole_units(depth, atom_for(dtype)->depth);
+  Type values = Type::tile(is_int8(dtype) ? DType::f16 : dtype, keys, columns);
+  values.spelling = "Tile<Mixing::Atom, {}, {}>";
   const SharedArrays operands{{"queries", Type::tile(dtype, queries, depth)},
                               {"keys", Type::tile(dtype, keys, depth)},
-                              {"values", Type::tile(dtype, keys, columns)}};
+                              {"values", values}};
   const SharedArrays merged{{"sums", real, key_warps, queries, columns + 8},
                             {"peaks", real, key_warps, queries},
                             {"totals", real, key_warps, queries}};
@@ -187,10 +192,13 @@ SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
 }
 
 std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
-                                      const MaskLayouts& masks) {
+                                      const MaskLayouts& masks,
+                                      const std::optional<QuantizedHeads>& quantized) {
   const Graph& graph = problem.region.graph;
   const Target& target = problem.target;
-  const Sizes sizes(problem, node, masks);
+  const Sizes given(problem, node, masks);
+  const Sizes sizes = quantized ? given.quantized(*quantized, false) : given;
+  const Sizes for_mma = quantized ? given.quantized(*quantized, true) : given;
   const bool tensor_cores = suits_tensor_cores(node, sizes, target);
   // TMA needs a tensor to read, unless there is nothing to compute.
   const Expr keys = graph[node.operands[1]].type.shape[1];
@@ -198,16 +206,17 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
 
   const CostModel cost(problem);
   std::vector<Proposal> proposals;
-  shortlist(fma_tilings(sizes), tensor_cores ? 1 : 3, sizes, cost, proposals);
-  if (tensor_cores) shortlist(mma_tilings(sizes), 6, sizes, cost, proposals);
-  if (sizes.keys > Sizes::kFewKeys && sizes.width > 0) {
+  shortlist(fma_tilings(sizes), tensor_cores || quantized ? 1 : 3, sizes, cost, proposals);
+  if (tensor_cores || quantized) shortlist(mma_tilings(for_mma), 6, for_mma, cost, proposals);
+  if (sizes.keys > Sizes::kFewKeys && sizes.width > 0 && !sizes.rounds_weights) {
     const bool has_mma = proposals.back().config.at("form") == "mma";
-    const std::vector whole = has_mma ? mma_tilings(sizes) : fma_tilings(sizes);
+    const Sizes& own = has_mma ? for_mma : sizes;
+    const std::vector whole = has_mma ? mma_tilings(own) : fma_tilings(sizes);
     for (int blocks = 1; blocks <= Sizes::kMostResident; ++blocks)
-      shortlist(split_keys(whole, blocks, sizes, target), 2, sizes, cost, proposals);
+      shortlist(split_keys(whole, blocks, own, target), 2, own, cost, proposals);
   }
   if (tensor_cores && hardware_of(target).has.wgmma && atom_for(node)->transposes && has_keys &&
-      sizes.width % 4 == 0 && !sizes.skips) {
+      sizes.width % 4 == 0 && !sizes.skips && !sizes.rounds_weights) {
     shortlist(wgmma_tilings(sizes, target), 4, sizes, cost, proposals);
   }
   // These kernels are slow to compile. The first stays, as the others are checked against it.

@@ -3,6 +3,7 @@
 // How an attention is divided among blocks and warps, and which divisions are worth timing.
 
 #include "cuda/jit/roles.h"
+#include "cuda/tactics/attention/quantized.h"
 #include "cuda/tactics/common/cost.h"
 #include "plan/tactic.h"
 
@@ -29,6 +30,7 @@ struct AttentionTiling {
   [[nodiscard]] int threads() const {
     return form == Form::wgmma ? roles().threads() : 32 * query_warps * key_warps;
   }
+  /// For queries and keys of `dtype`.
   [[nodiscard]] SharedLayout shared(DType dtype, int depth) const;
 };
 NLOHMANN_JSON_SERIALIZE_ENUM(AttentionTiling::Form, {{AttentionTiling::Form::fma, "fma"},
@@ -58,6 +60,7 @@ struct MaskLayouts {
 /// Tilings for an attention node of the problem. The first has no need of tensor cores, and splits
 /// no keys.
 std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
-                                      const MaskLayouts& masks);
+                                      const MaskLayouts& masks,
+                                      const std::optional<QuantizedHeads>& quantized);
 
 }  // namespace cupola::cuda
