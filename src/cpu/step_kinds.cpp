@@ -116,7 +116,7 @@ Reaches bag(const Parameters& p) {
   const Ints table = p.shape("table"), result = p.shape("output");
   const int64_t ids = p.size("ids"), offsets = p.size("offsets");
   const DType dtype = p["dtype"];
-  p.expect(is_float(dtype) && table.size() == 2 && result.size() == 2);
+  p.expect(is_float(dtype) && !is_fp8(dtype) && table.size() == 2 && result.size() == 2);
   p.expect(result[0] <= offsets && table[1] <= result[1] && p.integer(p["skipped"]) >= -1);
   p.expect(p["mode"] == "sum" || p["mode"] == "mean" || p["mode"] == "max");
   Reaches reaches{Reach::dense(table, dtype), Reach::dense({ids}, DType::i64),

@@ -107,6 +107,13 @@ def test_a_tied_table_of_four_bits_is_stored_once(device):
     assert compiled.report.memory.weights < 0.6 * 200 * 128
 
 
+def test_refit_takes_no_other_floats_for_fp8():
+    weight = nn.Buffer(coarse(8, 16).to(torch.float8_e4m3fn))
+    compiled = build(Parts(lambda m, x: F.linear(x, m.weight.float()), weight=weight), [randn(16)])
+    with pytest.raises(cupola.InputError, match=r"torch\.float32, not torch\.float8_e4m3fn"):
+        compiled.refit({"weight": randn(8, 16)})
+
+
 def test_a_gpu_without_fp8_is_refused_its_products_alone():
     x = coarse(4, 64)
     with pytest.raises(cupola.UnsupportedError, match=r"sm_89 or later, and the target is sm_80"):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.harness import build, relative_error
+from support.harness import Function, build, relative_error
+from support.quantized import check_exact
 from torch import nn, randn
 
 from cupola import torch_tensorrt
@@ -83,6 +84,15 @@ def test_float8_activations_on_the_cpu():
     compiled = build(model, [x], verify=True)
     assert arithmetic(compiled) == {"e4m3"}
     assert relative_error(compiled(x), model(x)) < 0.01
+
+
+def test_pt2e_s_ops_for_float8(device):
+    def quantize(x, scales):
+        q = torch.ops.torchao.quantize_affine_float8_non_decomposed(x, scales, torch.float8_e5m2)
+        return torch.ops.torchao.dequantize_affine_float8_non_decomposed(q, scales, torch.float32)
+
+    for blocks in ([], [6, 1], [2, 4]):
+        check_exact(Function(quantize), [randn(6, 16) * 1e4, torch.rand(blocks)], device)
 
 
 @pytest.mark.parametrize("freeze", [False, True])

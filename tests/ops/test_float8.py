@@ -66,6 +66,18 @@ def test_arithmetic_is_left_to_pytorch():
     assert torch.equal(build(model, [q], fallback=True)(q), model(q))
 
 
+def test_calls_of_any_size_are_verified_with_state_in_fp8(device):
+    def forward(m, q, places):
+        m.cache[places] = q
+        return (m.cache.float().sum(0) * q.float()).to(E5M2)
+
+    model = Parts(forward, cache=nn.Buffer(whole(16, 8))).to(device)
+    inputs = whole(3, 8).to(device), torch.tensor([1, 5, 2], device=device)
+    rows = {0: torch.export.Dim("rows", min=1, max=3)}
+    compiled = build(model, inputs, dynamic_shapes=[(rows, rows)], verify=True)
+    assert_same([compiled(*inputs)], [model(*inputs).cpu()])
+
+
 def scaled(version, a, b, a_scales, b_scales, bias, dtype):
     if version == 1:
         return torch._scaled_mm(a, b.T, a_scales, b_scales, bias, out_dtype=dtype)

@@ -99,6 +99,12 @@ def test_a_users_triton_kernel(call, device):
     assert call(compiled, [x]) == {"0": bytes_of(compiled(x))}
 
 
+def test_inputs_and_outputs_of_fp8(call, device):
+    model = Function(lambda q: (q.float() * 3).to(torch.float8_e5m2))
+    q = randn(5, 8, device=device).to(torch.float8_e4m3fn)
+    assert list(call(build(model, [q]), [q]).values()) == [bytes_of(model(q))]
+
+
 def test_a_call_goes_to_its_case(call, device):
     compiled = build(Branching().to(device), [rows(4, 32, 16)])
     for x in (randn(count, 16, device=device) for count in (4, 1, 7)):

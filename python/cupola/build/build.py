@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from cupola import _core
 from cupola.base import memory
+from cupola.base.float8 import FLOAT8
 from cupola.base.progress import progress_bar
 from cupola.base.versions import versions_for
 from cupola.build.partition import is_view
@@ -26,7 +27,6 @@ from cupola.capture.tracing import hints_of
 from cupola.errors import InputError, UnsupportedError
 from cupola.lower.decompose import decompose
 from cupola.lower.scheme import Scheme
-from cupola.lower.tensor import FLOAT8
 from cupola.module import CompiledModule
 from cupola.options import TF32, Options, architecture_of, choose_tf32
 from cupola.report import Report

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
+from cupola.base.float8 import comparable
 from cupola.base.torch_private import OpOverload, pytree
 from cupola.capture.aliasing import Aliasing
 from cupola.capture.effects import draws, is_assertion, storage_of
@@ -206,5 +207,6 @@ def _are_close(a: Any, b: Any, tolerance: float) -> bool:
         return False
     if not (a.is_floating_point() or a.is_complex()):
         return torch.equal(a, b)
+    a, b = comparable(a), comparable(b)
     peak = float(a.nan_to_num(0, 0, 0).abs().max()) if a.numel() else 0
     return torch.allclose(a, b, rtol=0, atol=tolerance * peak, equal_nan=True)

@@ -13,6 +13,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from cupola.base.float8 import comparable
 from cupola.capture.inputs import Input
 from cupola.cli.shapes import Shape, unquoted
 from cupola.errors import InputError
@@ -154,7 +155,7 @@ def converted(name: str, value: torch.Tensor, dtype: torch.dtype | None) -> torc
     fits = dtype.is_complex or not value.is_complex()
     result = value.to(dtype) if fits else value
     if dtype.is_floating_point or dtype.is_complex:
-        fits = fits and torch.equal(result.isfinite(), value.isfinite())
+        fits = fits and torch.equal(comparable(result).isfinite(), comparable(value).isfinite())
     else:  # A number that wraps around comes back the same, but with another sign.
         fits = fits and torch.equal(result.to(value.dtype), value)
         fits = fits and torch.equal(result.double() < 0, value.double() < 0)

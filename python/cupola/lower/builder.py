@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from cupola import _core
+from cupola.base.float8 import FLOAT8
 from cupola.base.formula import Extent
 from cupola.errors import UnsupportedError
-from cupola.lower.tensor import FLOAT8, Operand, Scalar, Shape, Tensor, broadcast_shapes
+from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, broadcast_shapes
 from cupola.options import TF32
 
 _DTYPE_NAMES = {

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from cupola.base.float8 import FLOAT8
+from cupola.base.formula import same
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.matmul import contract
@@ -173,6 +175,18 @@ def fake_quantize_per_channel_cachemask(out: Result, *arguments: Any) -> Sequenc
     return [fake_quantize_per_channel(out, *arguments)]
 
 
+@lowers_named("torchao.quantize_affine_float8_non_decomposed.default")
+def quantize_float8(out: Result, x: Tensor, scale: Tensor, _: object) -> Tensor:
+    if out.dtype not in FLOAT8:
+        raise UnsupportedError("a format of floats other than E4M3 and E5M2")
+    return out.builder.add("quantize", [x.to(torch.float32) / _by_block(scale, x)], out.dtype)
+
+
+@lowers_named("torchao.dequantize_affine_float8_non_decomposed.default")
+def dequantize_float8(out: Result, q: Tensor, scale: Tensor, _: object) -> Tensor:
+    return out.cast(q.to(torch.float32) * _by_block(scale, q))
+
+
 @lowers_named("tensorrt.quantize_op.default")
 def modelopt_quantize(
     out: Result,
@@ -254,6 +268,14 @@ def _by_group(values: Tensor, x: Tensor) -> Tensor:
     groups = values.count(range(values.rank)) // rows
     values = values.reshape([rows, groups])
     return values if groups == 1 else values.repeat_each(1, depth // groups)
+
+
+def _by_block(scales: Tensor, x: Tensor) -> Tensor:
+    """Scales that broadcast to `x`, from one for each of its equal blocks."""
+    for axis in range(x.rank) if scales.rank == x.rank else ():
+        if not same(scales.shape[axis], 1):
+            scales = scales.repeat_each(axis, x.shape[axis] // scales.shape[axis])
+    return scales
 
 
 def _extremes(x: Tensor) -> tuple[Tensor, Tensor]:

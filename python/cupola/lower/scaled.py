@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
+from cupola.base.float8 import FLOAT8
 from cupola.base.formula import same
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.matmul import contract
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import FLOAT8, Tensor, concat
+from cupola.lower.tensor import Tensor, concat
 
 _BLOCK = 128
 _BY_TENSOR, _BY_ROW, _BY_RUN, _BY_SQUARE = 0, 1, 4, 5  # Of `ScalingType`.

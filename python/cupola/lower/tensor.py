@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from cupola._core import Size
+from cupola.base.float8 import FLOAT8, e4m3_saturates
 from cupola.base.formula import Extent, same
 from cupola.errors import InputError, UnsupportedError
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 Shape: TypeAlias = Sequence[Extent]
 Scalar: TypeAlias = Extent | float
 Operand: TypeAlias = "Tensor | Scalar"
-
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _LAST_TO_ROUND_DOWN = 464  # To 448, the greatest e4m3.
 _ON_BOOLEANS = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and"}
@@ -65,7 +63,7 @@ class Tensor:
         if dtype == self.dtype:
             return self
         x = self
-        if dtype == torch.float8_e4m3fn and not _e4m3_saturates():
+        if dtype == torch.float8_e4m3fn and not e4m3_saturates():
             x = x.to(torch.float32)
             x = (x.unary("abs") > _LAST_TO_ROUND_DOWN).where(math.nan, x)
         return self.builder.add("cast", [x], dtype)
@@ -305,15 +303,12 @@ def require_one_dtype(*operands: Tensor | None) -> None:
 
 def promote(a: Operand, b: Operand) -> torch.dtype:
     """The dtype that eager computes in, where numbers and 0-d tensors count for less."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype:
-        return a.dtype
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        if a.dtype == b.dtype:
+            return a.dtype
+        if a.dtype in FLOAT8 or b.dtype in FLOAT8:
+            raise UnsupportedError("arithmetic in FP8")
     return torch.result_type(_representative(a), _representative(b))
-
-
-@functools.cache
-def _e4m3_saturates() -> bool:
-    """Older releases of PyTorch cast a number that is out of range to NaN."""
-    return not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
 def _representative(x: Operand) -> Any:

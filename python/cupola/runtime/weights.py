@@ -85,7 +85,9 @@ def _fit(key: str, value: object, dtype: torch.dtype, shape: Sequence[int]) -> t
         value = memory.as_reals(value)
     if list(value.shape) != list(shape):
         raise InputError(f"'{key}' has shape {list(value.shape)}, not {list(shape)}")
-    if value.dtype != dtype and not (value.is_floating_point() and dtype.is_floating_point):
+    # FP8 values mean nothing without their scales, so they are not converted.
+    converts = all(each.is_floating_point and each.itemsize > 1 for each in (value.dtype, dtype))
+    if value.dtype != dtype and not converts:
         raise InputError(f"'{key}' has dtype {value.dtype}, not {dtype}")
     return memory.dense(value, "cpu").to(dtype)
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from cupola.base.float8 import comparable
 from cupola.base.timing import Timing, measure_together
 from cupola.base.torch_private import pytree
 from cupola.capture.inputs import Arguments
 from cupola.capture.isolation import trial_run
-from cupola.lower.tensor import FLOAT8
 from cupola.module import CompiledModule
 from cupola.runtime.interface import Interface
 from cupola.runtime.side import Side
@@ -59,7 +59,7 @@ class Referee:
                 modes.enter_context(torch.inference_mode())  # It shows a mode whole layers.
                 modes.enter_context(mode_for([tensor for tensor, _ in side.written]))
             results = side.results()
-            results = pytree.tree_map_only(torch.Tensor, _comparable, results)
+            results = pytree.tree_map_only(torch.Tensor, comparable, results)
             if side.written:  # They are about to be wound back.
                 results = pytree.tree_map_only(torch.Tensor, torch.clone, results)
             return results
@@ -81,11 +81,6 @@ class Referee:
             finally:
                 for side in sides:
                     side.restore(side.written)
-
-
-def _comparable(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch has hardly any ops for FP8."""
-    return x.float() if x.dtype in FLOAT8 else x
 
 
 def tolerance(dtypes: Collection[torch.dtype]) -> float:

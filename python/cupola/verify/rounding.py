@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from cupola.base.float8 import FLOAT8
 from cupola.base.torch_private import OpOverload, TorchDispatchMode, pytree, schema_of
-from cupola.lower.tensor import FLOAT8
 from cupola.options import TF32
 
 _MATMULS = {"addbmm", "addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm", "tensordot"}
