@@ -3,80 +3,17 @@
 // They go back in wherever the work ends that marks can follow.
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "ir/analysis.h"
 #include "ir/masking.h"
 #include "ir/weight_grid.h"
 #include "passes/dequantized.h"
-#include "passes/guards.h"
+#include "passes/finiteness.h"
 #include "passes/marks.h"
 
 namespace cupola {
 namespace {
-
-/// Whether a float op gives NaN wherever an operand has one.
-bool spreads_nans(Op op) { return op != Op::pow && op != Op::copysign && op != Op::where; }
-
-/// Whether an op's result is finite if its operands are, short of an overflow.
-bool stays_finite(Op op) {
-  using enum Op;
-  constexpr std::array kOps{copy, cast,  quantize, neg,    abs,    add,  sub,
-                            mul,  min,   max,      where,  tanh,   erf,  sigmoid,
-                            gelu, round, concat,   reduce, matmul, pool, convolution};
-  return category(op) == Category::view || std::ranges::count(kOps, op) > 0;
-}
-
-/// Whether every key and every value has a say in every row, and a row always has some weight.
-bool attends_plainly(const Graph& graph, const Node& node) {
-  if (node.op != Op::attention) return false;
-  const Masking masking = Masking::of(graph, node);
-  return node.integer("causal") == 0 && masking.replaces == Masking::Replaces::nothing &&
-         (masking.is_safe || !masking.mask) && !masking.edit && !WeightGrid::of(node) &&
-         graph[node.operands[1]].type.shape[1].range().min > 0;
-}
-
-/// Finds the values that can be neither NaN nor infinite, and assumes that of constants.
-class Finiteness {
- public:
-  Finiteness(Rewriter& b, const PassContext& context) : b_(b), context_(context) {}
-
-  bool operator()(Value value) {
-    if (!is_float(b_.dtype(value))) return true;
-    if (!known_.contains(value)) {
-      const bool found = find(value);
-      known_[value] = found;
-    }
-    return known_[value];
-  }
-
- private:
-  bool find(Value value) {
-    const Node& node = b_[value];
-    if (node.op == Op::literal) return std::isfinite(node.real("value"));
-    if (stays_finite(node.op) || attends_plainly(b_.graph(), node))
-      return std::ranges::all_of(node.operands, std::ref(*this));
-    if (node.op == Op::div && is_never_zero(node.operands[1])) return (*this)(node.operands[0]);
-    if (value >= std::ssize(constants_)) constants_ = constants_of(b_.graph());
-    const DType wide = compute_type(node.type.dtype);
-    return constants_[value] &&
-           assume(b_, context_, is_within(b_, b_.cast(value, wide), greatest_of(wide)));
-  }
-
-  /// As the count of a mean is.
-  [[nodiscard]] bool is_never_zero(Value value) const {
-    const Node* node = &b_[look_through(b_.graph(), value, is_unpadded_view)];
-    if (node->op == Op::literal) return std::abs(node->real("value")) > 0;
-    if (node->op == Op::cast) node = &b_[node->operands[0]];
-    return node->op == Op::size && node->sizes("of")[0].range().min > 0;
-  }
-
-  Rewriter& b_;
-  const PassContext& context_;
-  std::vector<bool> constants_;
-  std::map<Value, bool> known_;
-};
 
 /// A value that equals `clean` wherever `mark` is clear.
 struct Carried {
@@ -84,39 +21,49 @@ struct Carried {
   bool is_nan;  ///< Whether it is NaN in all the other places. If not, it may be anything.
 };
 
+/// Whether a node is where(x != x, x, y).
+bool passes_nans(const Graph& graph, const Node& node) {
+  if (node.op != Op::where) return false;
+  const Node& test = graph[node.operands[0]];
+  return test.op == Op::ne && test.operands == Values(2, node.operands[1]);
+}
+
+/// Whether a node is where(abs(x) == inf, NaN, x).
+bool makes_infinities_nan(const Graph& graph, const Node& node) {
+  if (node.op != Op::where || !is_float(node.type.dtype)) return false;
+  const Node &test = graph[node.operands[0]], &fill = graph[node.operands[1]];
+  if (test.op != Op::eq || fill.op != Op::literal) return false;
+  const Node& size = graph[test.operands[0]];
+  return size.op == Op::abs && size.operands[0] == node.operands[2] &&
+         graph[test.operands[1]].is_literal(INFINITY) && std::isnan(fill.real("value"));
+}
+
 class Carrier {
  public:
   Carrier(Rewriter& b, const Graph& graph, const PassContext& context)
-      : b_(b),
-        graph_(graph),
-        users_(users_of(graph)),
-        constants_(constants_of(graph)),
-        is_finite_(b, context),
-        marks_(b) {}
+      : b_(b), graph_(graph), constants_(constants_of(graph)), finiteness_(b, context), marks_(b) {}
 
   /// Gives the true value. It is dead code unless something reads it that marks cannot follow.
   std::optional<Value> build(const Node& node) {
     const Node& old = graph_[b_.current()];
-    if (passes_nans(node)) return start(node, old);
-    if (std::ranges::none_of(old.operands, [&](Value v) { return carried_.contains(v); })) {
-      return std::nullopt;
+    if (passes_nans(b_.graph(), node) && as_dequantized(b_, node.operands[2]))
+      return start(node, old);
+    if (makes_infinities_nan(b_.graph(), node)) {
+      const Value x = b_.clone(node, node.operands);
+      search(b_.current(), node.operands[2], b_.add(Op::ne, {x, x}));
+      return x;
     }
+    if (std::ranges::none_of(old.operands, [&](Value v) { return find(v); })) return std::nullopt;
     const std::optional<Carried> result = follow(node, old);
     if (!result) return std::nullopt;
-    if (goes_on(old)) carried_[b_.current()] = *result;
-    const bool only_moves = category(node.op) == Category::view || node.op == Op::concat;
-    if (!result->is_nan || only_moves) return std::nullopt;
+    if (brings_no_others(old)) carried_[b_.current()] = *result;
+    const bool needs_no_mark = category(node.op) == Category::view || node.op == Op::concat ||
+                               clean_operands(old) == node.operands;
+    if (!result->is_nan || needs_no_mark) return std::nullopt;
     return marks_.apply(result->mark, result->clean);
   }
 
  private:
-  bool passes_nans(const Node& node) {
-    if (node.op != Op::where) return false;
-    const Node& test = b_[node.operands[0]];
-    return test.op == Op::ne && test.operands == Values(2, node.operands[1]) &&
-           as_dequantized(b_, node.operands[2]);
-  }
-
   [[nodiscard]] const Carried* find(Value old) const {
     const auto found = carried_.find(old);
     return found == carried_.end() ? nullptr : &found->second;
@@ -128,94 +75,80 @@ class Carrier {
     return operands;
   }
 
+  /// Carries `old` as `x`, which is finite but where `is_nan`.
+  void search(Value old, Value x, Value is_nan) {
+    carried_[old] = {x, marks_.of(is_nan), true};
+    finiteness_.marked(x);
+  }
+
   /// Only a tensor that could have NaNs of its own is searched for them.
   std::optional<Value> start(const Node& node, const Node& old) {
+    const Value is_nan = node.operands[0], x = node.operands[1];
     const Carried *given = find(old.operands[1]), *dequantized = find(old.operands[2]);
     if (given && given->is_nan && dequantized && marks_.covers(given->mark, dequantized->mark) &&
-        is_finite_(given->clean)) {
+        finiteness_.is_finite_unless_marked(given->clean)) {
       carried_[b_.current()] = {dequantized->clean, given->mark, true};
       return marks_.apply(given->mark, dequantized->clean);
     }
-    if (is_finite_(node.operands[1])) return node.operands[2];
-    carried_[b_.current()] = {node.operands[2], marks_.of(node.operands[0]), true};
+    if (finiteness_.is_finite(x)) return node.operands[2];
+    // The same search then serves a residual that reads x.
+    if (!given && finiteness_.is_never_infinite(x)) search(old.operands[1], x, is_nan);
+    carried_[b_.current()] = {node.operands[2], marks_.of(is_nan), true};
     return std::nullopt;
   }
 
-  /// A value that a norm reads is stored with its NaNs, and should not be stored without them too.
-  /// One that may have others will have to be searched anyway.
-  bool goes_on(const Node& old) {
-    const auto is_norm = [&](Value user) {
-      return user != kResult && category(graph_[user].op) == Category::composite;
-    };
-    const auto brings_none = [&](Value operand) {
+  /// A value that may have NaNs beside those that are marked will have to be searched anyway.
+  bool brings_no_others(const Node& old) {
+    return std::ranges::all_of(old.operands, [&](Value operand) {
       return find(operand) || constants_[look_through_views(graph_, operand)] ||
-             is_finite_(b_.mapped(operand));
-    };
-    return std::ranges::none_of(users_[b_.current()], is_norm) &&
-           std::ranges::all_of(old.operands, brings_none);
+             finiteness_.is_finite(b_.mapped(operand));
+    });
   }
 
   std::optional<Carried> follow(const Node& node, const Node& old) {
     if (category(node.op) == Category::scalar) return through_scalar(node, old);
-    if (node.op == Op::concat) return through_concat(node, old);
-    if (attends_plainly(b_.graph(), node)) return through_attention(node, old);
-    const Carried* given = find(old.operands[0]);
-    const bool is_view = category(node.op) == Category::view;
-    if (!given || !(given->is_nan || is_view)) return std::nullopt;
-    const std::optional<Value> mark =
-        is_view ? marks_.through_view(node, given->mark) : through_sums(node, given->mark);
+    const Carried* first = find(old.operands[0]);
+    if (category(node.op) == Category::view) {
+      return Carried{b_.clone(node, {first->clean}), marks_.through_view(node, first->mark),
+                     first->is_nan};
+    }
+    std::vector<std::optional<Value>> marks;
+    for (Value operand : old.operands) {
+      const Carried* each = find(operand);
+      if (each && !each->is_nan) return std::nullopt;
+      marks.push_back(each ? std::optional(each->mark) : std::nullopt);
+    }
+    const auto count = std::ranges::count_if(marks, &std::optional<Value>::has_value);
+    std::optional<Value> mark;
+    if (node.op == Op::concat) {
+      mark = marks_.joined(node, marks);
+    } else if (node.op == Op::attention) {
+      mark = through_attention(node, marks);
+    } else if (first && count == 1 && is_float(node.type.dtype)) {
+      mark = through_sums(node, first->mark);
+    }
     if (!mark) return std::nullopt;
-    Values operands = node.operands;
-    operands[0] = given->clean;
-    return Carried{b_.clone(node, operands), *mark, given->is_nan};
+    return Carried{b_.clone(node, clean_operands(old)), *mark, true};
   }
 
   Carried through_scalar(const Node& node, const Node& old) {
+    const Values& given = old.operands;
     std::optional<Value> mark;
-    for (Value operand : old.operands) {
+    for (Value operand : given) {
       if (const Carried* each = find(operand)) {
         mark = mark ? marks_.either(*mark, each->mark) : each->mark;
       }
     }
-    const auto is_nan_there = [&](Value operand) {
+    const auto is_exact = [&](Value operand) { return !find(operand) || find(operand)->is_nan; };
+    const auto fills_mark = [&](Value operand) {
       const Carried* each = find(operand);
       return each && each->is_nan && marks_.covers(each->mark, mark.value());
     };
-    const auto is_exact = [&](Value operand) { return !find(operand) || find(operand)->is_nan; };
-    const Values& given = old.operands;
-    const bool is_nan = is_float(node.type.dtype) && !is_fp8(node.type.dtype) &&
-                        (node.op == Op::where
-                             ? is_nan_there(given[1]) && is_nan_there(given[2])
-                             : spreads_nans(node.op) && (std::ranges::all_of(given, is_exact) ||
-                                                         std::ranges::any_of(given, is_nan_there)));
+    const bool spreads = is_float(node.type.dtype) && node.op != Op::pow && node.op != Op::copysign;
+    const bool is_nan = node.op == Op::where ? fills_mark(given[1]) && fills_mark(given[2])
+                                             : spreads && (std::ranges::all_of(given, is_exact) ||
+                                                           std::ranges::any_of(given, fills_mark));
     return {b_.clone(node, clean_operands(old)), mark.value(), is_nan};
-  }
-
-  std::optional<Carried> through_concat(const Node& node, const Node& old) {
-    if (node.integer("axis") != node.type.rank() - 1) return std::nullopt;
-    Values parts;
-    for (Value operand : old.operands) {
-      const Carried* part = find(operand);
-      if (!part || !part->is_nan) return std::nullopt;
-      parts.push_back(b_.broadcast(part->mark, graph_[operand].type.shape));
-    }
-    return Carried{b_.clone(node, clean_operands(old)), b_.clone(node, parts), true};
-  }
-
-  /// A query spoils its row, a key its head, and a value its column of the head.
-  std::optional<Carried> through_attention(const Node& node, const Node& old) {
-    const std::array<Ints, 3> summed{{{3}, {1, 3}, {1}}};
-    Values operands = node.operands;
-    std::optional<Value> mark;
-    for (int i = 0; i < 3; ++i) {
-      const Carried* given = find(old.operands[i]);
-      if (!given || !given->is_nan) return std::nullopt;
-      const Value own = marks_.along(given->mark, b_.shape(operands[i]), summed[i]);
-      if (b_.shape(own)[2] != 1 && b_.shape(own)[2] != node.type.shape[2]) return std::nullopt;
-      mark = mark ? marks_.either(*mark, own) : own;
-      operands[i] = given->clean;
-    }
-    return Carried{b_.clone(node, operands), mark.value(), true};
   }
 
   /// Work that keeps channels apart is followed only by marks for whole pixels. For any others the
@@ -225,23 +158,38 @@ class Carrier {
     if (node.op == Op::matmul || (node.op == Op::convolution && node.integer("groups") == 1)) {
       mark = marks_.along(mark, shape, {std::ssize(shape) - 1});
     }
-    if (shape.empty() || b_.shape(mark).back() != 1 || !is_float(node.type.dtype)) {
+    if (shape.empty() || b_.shape(mark).back() != 1) return std::nullopt;
+    if (node.op == Op::matmul) return mark;
+    if (node.op == Op::convolution || node.op == Op::pool) return marks_.in_windows(node, mark);
+    if (node.op != Op::reduce && category(node.op) != Category::composite) return std::nullopt;
+    return marks_.along(mark, shape, node.ints("axes"));
+  }
+
+  /// A marked value reaches every query, as even a weight of zero keeps a NaN.
+  std::optional<Value> through_attention(const Node& node,
+                                         const std::vector<std::optional<Value>>& marks) {
+    const auto is_by_row = [&](std::optional<Value> mark) {
+      return mark && b_.shape(*mark)[2] == 1 && b_.shape(*mark)[3] == 1;
+    };
+    const Shape& keys = b_.shape(node.operands[1]);
+    if (node.integer("causal") != 0 || WeightGrid::of(node) || !is_by_row(marks[1]) ||
+        !is_by_row(marks[2]) ||
+        std::ranges::any_of(std::span(marks).subspan(3), &std::optional<Value>::has_value) ||
+        (marks[0] && !is_by_row(marks[0])) || keys[1].range().min == 0) {
       return std::nullopt;
     }
-    switch (node.op) {
-      case Op::matmul: return mark;
-      case Op::reduce: return marks_.along(mark, shape, node.ints("axes"));
-      case Op::convolution:
-      case Op::pool: return marks_.in_windows(node, mark);
-      default: return std::nullopt;
-    }
+    const Value of_values = marks_.along(marks[2].value(), keys, {1});
+    Value mark = marks_.either(of_values, marks_.along(marks[1].value(), keys, {1}));
+    if (marks[0]) mark = marks_.either(mark, marks[0].value());
+    const Masking masking = Masking::of(b_.graph(), node);
+    const bool may_hide = masking.edit || masking.replaces != Masking::Replaces::nothing;
+    return may_hide && mark != of_values ? std::nullopt : std::optional(mark);
   }
 
   Rewriter& b_;
   const Graph& graph_;
-  const std::vector<Values> users_;
   const std::vector<bool> constants_;
-  Finiteness is_finite_;
+  Finiteness finiteness_;
   Marks marks_;
   std::map<Value, Carried> carried_;  ///< By the old graph's values.
 };
@@ -249,6 +197,8 @@ class Carrier {
 }  // namespace
 
 Graph carry_nans(const Graph& graph, const PassContext& context) {
+  const auto starts = [&](const Node& node) { return passes_nans(graph, node); };
+  if (std::ranges::none_of(graph.nodes, starts)) return graph;
   std::optional<Carrier> carrier;
   return rewrite(graph, [&](Rewriter& b, const Node& node) {
     if (!carrier) carrier.emplace(b, graph, context);

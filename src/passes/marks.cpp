@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/analysis.h"
 #include "passes/dequantized.h"
 #include "passes/views.h"
 
@@ -26,7 +27,38 @@ Value Marks::apply(Value mark, Value clean) {
                 {b_.broadcast(is_clear(mark), type.shape), clean, b_.literal(NAN, type)});
 }
 
+Value Marks::bare(Value mark) const {
+  const auto trimmed = [](Shape shape) {
+    while (!shape.empty() && shape.back() == 1) shape.pop_back();
+    return shape;
+  };
+  return look_through(b_.graph(), mark, [&](const Node& node) {
+    return node.op == Op::reshape &&
+           trimmed(node.type.shape) == trimmed(b_.shape(node.operands[0]));
+  });
+}
+
+Value Marks::canonical(Value view) {
+  const Value source = look_through_views(b_.graph(), view);
+  const Type& type = b_.type(view);
+  const auto read = strided_view(b_.graph(), view, [&](Value v) { return v == source; });
+  if (!read) return view;
+  for (auto [known, end] = readings_.equal_range(source); known != end; ++known) {
+    const auto& [earlier, offset, strides] = known->second;
+    if (b_.type(earlier) == type && offset == read->offset && strides == read->strides) {
+      return earlier;
+    }
+  }
+  if (type.elements() == b_.type(source).elements() && is_dense(read->strides, type.shape)) {
+    view = b_.reshape(source, type.shape);
+  }
+  readings_.emplace(source, Reading{view, read->offset, read->strides});
+  return view;
+}
+
 bool Marks::covers(Value outer, Value inner) const {
+  outer = bare(outer);
+  inner = bare(inner);
   if (outer == inner) return true;
   const auto [first, end] = covering_.equal_range(inner);
   if (std::any_of(first, end, [&](const auto& each) { return covers(outer, each.second); })) {
@@ -52,8 +84,21 @@ Value Marks::either(Value first, Value second) {
     if (shape[axis] == 1) shape[axis] = b_.shape(second)[axis];
   }
   const Value both = b_.add(Op::bit_or, {b_.broadcast(first, shape), b_.broadcast(second, shape)});
-  covering_.insert({{first, both}, {second, both}});
+  covering_.insert({{bare(first), both}, {bare(second), both}});
   return both;
+}
+
+Value Marks::joined(const Node& concat, const std::vector<std::optional<Value>>& parts) {
+  const int64_t axis = concat.integer("axis");
+  const auto is_by_row = [&](auto part) { return !part || b_.shape(*part).back() == 1; };
+  const bool keeps_rows = axis + 1 < concat.type.rank() && std::ranges::all_of(parts, is_by_row);
+  Values marks;
+  for (const std::optional<Value>& part : parts) {
+    Shape shape = b_.shape(concat.operands[marks.size()]);
+    if (keeps_rows) shape.back() = 1;
+    marks.push_back(part ? b_.broadcast(*part, shape) : b_.literal(0, {DType::u8, shape}));
+  }
+  return b_.concat(marks, axis);
 }
 
 Value Marks::through_view(const Node& view, Value mark) {
@@ -65,7 +110,7 @@ Value Marks::through_view(const Node& view, Value mark) {
   }
   own.operands = {b_.broadcast(mark, from)};
   own.type.dtype = DType::u8;
-  return without_repeats(b_, simplest_view(b_, own));
+  return canonical(without_repeats(b_, simplest_view(b_, own)));
 }
 
 Value Marks::along(Value mark, const Shape& shape, const Ints& axes) {
@@ -81,7 +126,7 @@ Value Marks::along(Value mark, const Shape& shape, const Ints& axes) {
   if (!reductions_.contains(key)) {
     const Value result = reduced(key.first, varying);
     reductions_[key] = result;
-    covering_.emplace(mark, result);
+    covering_.emplace(bare(mark), result);
   }
   return reductions_[key];
 }
@@ -92,6 +137,9 @@ Value Marks::reduced(Value mark, const Ints& axes) {
   Shape shape = node.type.shape;
   for (int64_t axis : axes) shape[axis] = 1;
 
+  if (const Value under = bare(mark); under != mark && axes.back() < b_.type(under).rank()) {
+    return b_.reshape(along(under, b_.shape(under), axes), shape);
+  }
   const auto spread = spreads_.find(mark);
   if (spread != spreads_.end() && spread->second.is_whole && axes[0] > 0 &&
       element_count(std::span(shape).subspan(1)) == 1) {
@@ -110,11 +158,12 @@ Value Marks::reduced(Value mark, const Ints& axes) {
   if (is_of_rows && node.op == Op::concat && node.integer("axis") == last) {
     std::optional<Value> any;
     for (Value part : node.operands) {
+      if (b_[part].op == Op::literal) continue;
       const Value few = b_[part].op == Op::broadcast ? b_[part].operands[0] : part;
       const Value rows = along(few, b_.shape(part), axes);
       any = any ? either(*any, rows) : rows;
     }
-    return any.value();
+    if (any) return *any;
   }
   return b_.reduce(Op::max, mark, axes);
 }

@@ -21,6 +21,9 @@ class Marks {
   [[nodiscard]] bool covers(Value outer, Value inner) const;
   Value either(Value first, Value second);
 
+  /// For a `concat` of tensors with these marks, where they have any.
+  Value joined(const Node& concat, const std::vector<std::optional<Value>>& parts);
+
   // Each of these takes the mark of a node's first operand, and gives that of its result.
 
   Value through_view(const Node& view, Value mark);
@@ -43,6 +46,17 @@ class Marks {
     bool is_whole;  ///< Whether each pixel of the source is in some window.
   };
 
+  /// Where a view of a mark reads.
+  struct Reading {
+    Value view;
+    Expr offset;
+    Shape strides;
+  };
+
+  /// The same mark without the reshapes that only add or drop last axes of size 1.
+  [[nodiscard]] Value bare(Value mark) const;
+  /// The first view that was made to read as this one does.
+  Value canonical(Value view);
   Value reduced(Value mark, const Ints& axes);
   Value pooled(Value mark, const std::vector<Window>& windows, const Shape& shape);
   Value is_clear(Value mark);
@@ -51,7 +65,8 @@ class Marks {
   std::map<Value, Value> by_condition_;
   std::map<std::pair<Value, Ints>, Value> reductions_;
   std::map<Value, Spread> spreads_;
-  std::multimap<Value, Value> covering_;  ///< From a mark to those that were made to cover it.
+  std::multimap<Value, Reading> readings_;  ///< By the mark that they read.
+  std::multimap<Value, Value> covering_;    ///< From a mark to those that were made to cover it.
 };
 
 }  // namespace cupola

@@ -117,6 +117,48 @@ def test_a_norm_marks_its_own_rows(device):
     )
 
 
+class Encoder(nn.Module):
+    def __init__(self, is_causal):
+        super().__init__()
+        self.is_causal, self.norm = is_causal, nn.LayerNorm(32)
+        self.heads, self.last = Quantized(96, 32), Quantized(32, 32)
+
+    def forward(self, x, mask):
+        heads = self.heads(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        y = F.scaled_dot_product_attention(*heads, mask, is_causal=self.is_causal)
+        return self.norm(x + self.last(y.transpose(1, 2).flatten(2)))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_marks_go_through_attention_and_norms(is_causal, device):
+    def forward(m, x, mask):
+        x = F.layer_norm(x, [32])
+        for block in m.blocks:
+            x = block(x, None if is_causal else mask[:, None, None])
+        return x
+
+    model = Parts(forward, blocks=nn.ModuleList(Encoder(is_causal) for _ in range(2)))
+    x, mask = randn(3, 6, 32), torch.arange(6) < torch.tensor([[4], [5], [6]])
+    x[1, 0, 3] = torch.nan
+    expected = model(x, mask)
+    compiled = build(model.to(device), inputs := [x.to(device), mask.to(device)])
+    assert is_causal or searches(compiled) == 1
+    actual = compiled(*inputs).cpu()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.1, equal_nan=True)
+
+
+def test_a_float_layer_before_them_needs_only_its_input_searched():
+    def forward(m, x):
+        tokens = m.first(x.masked_fill(x.abs() == torch.inf, torch.nan))
+        return m.second(torch.cat([m.token.expand(3, 1, 8), tokens], 1))
+
+    first, token = nn.Linear(4, 8, bias=False), nn.Parameter(randn(8))
+    first.weight.data = torch.eye(8, 4)
+    model, x = Parts(forward, first=first, second=Quantized(8, 8), token=token), with_nans(5, 4)
+    x[0, 1, 2] = -torch.inf
+    assert searches(check_exact(model, [x], "cpu")) == 1
+
+
 def test_nans_from_between_the_layers():
     def forward(m, x, other):
         return m.second(m.first(x).relu() + other), m.third(m.first(x).sqrt().clamp(0, 0))
