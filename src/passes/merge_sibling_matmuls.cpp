@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "ir/analysis.h"
 #include "ir/rewrite.h"
@@ -9,21 +10,66 @@
 namespace cupola {
 namespace {
 
-/// A matmul by constant weights and the bias added to it, if any, in the old graph.
-struct Projection {
-  Value matmul, weights;
-  std::optional<Value> bias;
-  Value result;
+/// A scalar op that finishes a layer: its bias, and before that, for eight bits, a cast or a scale.
+/// Last may come the `where` that puts back the NaNs of marked rows.
+struct Step {
+  Op op;
+  DType dtype;
+  std::optional<Value> by_row = {};  ///< Its scale or its condition, if that is one for each row.
+
+  auto operator<=>(const Step&) const = default;
 };
 
-/// The bias that `add` puts on `matmul`, if that is what it does.
-std::optional<Value> bias_of(const Graph& graph, Value add, Value matmul,
-                             const std::vector<bool>& constants) {
-  if (add == kResult || graph[add].op != Op::add) return std::nullopt;
-  const Value other = graph[add].operands[graph[add].operands[0] == matmul ? 1 : 0];
-  return constants[look_through_views(graph, other)] && varies_by_channel_only(graph, other)
-             ? std::optional(other)
-             : std::nullopt;
+/// A matmul by constant weights and its steps, in the old graph.
+struct Projection {
+  Value matmul, weights, result;
+  std::vector<Step> steps = {};
+  Values vectors = {};  ///< The other operands of the other steps, which differ by channel only.
+};
+
+/// What `value` repeats along the columns, if it does.
+std::optional<Value> for_each_row(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  const bool repeats = node.op == Op::broadcast && graph[node.operands[0]].type.shape.back() == 1;
+  return repeats ? std::optional(node.operands[0]) : std::nullopt;
+}
+
+bool is_nan(const Node& node) {
+  return node.op == Op::literal && is_float(node.type.dtype) && std::isnan(node.real("value"));
+}
+
+/// Adds the one reader of a projection's result to it, if that is a step.
+bool take_step(Projection& projection, const Graph& graph, const Values& readers,
+               const std::vector<bool>& constants) {
+  if (readers.size() != 1 || readers[0] == kResult) return false;
+  const Node& node = graph[readers[0]];
+  const bool is_first = node.operands[0] == projection.result;
+  const Op last = projection.steps.empty() ? Op::matmul : projection.steps.back().op;
+  const bool scales =
+      is_narrow(graph[projection.weights].type.dtype) &&
+      !is_half(graph[projection.result].type.dtype) &&
+      compute_type(node.type.dtype) == DType::f32 && !is_narrow(node.type.dtype) &&
+      (node.op == Op::cast || node.op == Op::mul || (node.op == Op::sub && is_first));
+
+  Step step{node.op, node.type.dtype};
+  if (node.op == Op::where) {
+    step.by_row = for_each_row(graph, node.operands[0]);
+    if (!step.by_row || !is_nan(graph[node.operands[2]])) return false;
+  } else if (last == Op::add || last == Op::where || (!scales && node.op != Op::add)) {
+    return false;
+  } else if (node.op != Op::cast) {
+    const Value other = node.operands[is_first ? 1 : 0];
+    if ((scales && graph[other].op == Op::literal) ||
+        (constants[look_through_views(graph, other)] && varies_by_channel_only(graph, other))) {
+      projection.vectors.push_back(other);
+    } else {
+      step.by_row = for_each_row(graph, other);
+      if (!scales || !step.by_row) return false;
+    }
+  }
+  projection.steps.push_back(step);
+  projection.result = readers[0];
+  return true;
 }
 
 /// Projections of one input with one precision, by the first of them.
@@ -31,7 +77,7 @@ std::map<Value, std::vector<Projection>> find_families(const Graph& graph,
                                                        const PassContext& context) {
   const std::vector<Values> users = users_of(graph);
   const std::vector<bool> constants = constants_of(graph);
-  std::map<std::tuple<Value, int64_t, bool>, std::vector<Projection>> by_input;
+  std::map<std::tuple<Value, int64_t, DType, std::vector<Step>>, std::vector<Projection>> by_input;
   for (Value value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
     if (node.op != Op::matmul || constants[value]) continue;
@@ -41,24 +87,51 @@ std::map<Value, std::vector<Projection>> find_families(const Graph& graph,
       continue;
     }
 
-    Projection projection{value, weights, std::nullopt, value};
-    if (users[value].size() == 1)
-      projection.bias = bias_of(graph, users[value][0], value, constants);
-    if (projection.bias) projection.result = users[value][0];
+    Projection projection{value, weights, value};
+    while (take_step(projection, graph, users[projection.result], constants)) {
+    }
     // Scalar work that follows a slice of the merged product could no longer be its epilogue, and
     // a slice that starts off a 16-byte boundary would slow whatever reads it.
     const bool has_epilogue = std::ranges::any_of(users[projection.result], [&](Value user) {
       return user == kResult || category(graph[user].op) == Category::scalar;
     });
     if (has_epilogue || !is_multiple(node.type.shape.back(), 8)) continue;
-    by_input[{node.operands[0], node.integer("tf32"), projection.bias.has_value()}].push_back(
-        projection);
+    by_input[{node.operands[0], node.integer("tf32"), graph[weights].type.dtype, projection.steps}]
+        .push_back(projection);
   }
   std::map<Value, std::vector<Projection>> families;
   for (auto& [key, family] : by_input) {
     if (family.size() > 1) families[family[0].matmul] = family;
   }
   return families;
+}
+
+/// The steps of a whole family, on its one matmul.
+Value finish(Rewriter& b, const Graph& graph, const std::vector<Projection>& family, Value merged) {
+  size_t vector = 0;
+  for (const auto& [op, dtype, by_row] : family[0].steps) {
+    if (op == Op::cast) {
+      merged = b.cast(merged, dtype);
+      continue;
+    }
+    const auto joined = [&] {
+      Values parts;
+      for (const Projection& projection : family) {
+        const Value part = projection.vectors[vector];
+        const Node& node = graph[part];
+        parts.push_back(node.op == Op::literal ? b.add(Op::literal, {}, node.attributes,
+                                                       {node.type.dtype, {node.type.shape.back()}})
+                                               : channel_vector(b, copy_constant(b, graph, part)));
+      }
+      ++vector;
+      return b.concat(parts, 0);
+    };
+    const Value other =
+        b.broadcast(by_row ? copy_constant(b, graph, *by_row) : joined(), b.shape(merged));
+    merged = op == Op::where ? b.add(op, {other, merged, b.literal(NAN, b.type(merged))})
+                             : b.add(op, {merged, other});
+  }
+  return merged;
 }
 
 }  // namespace
@@ -69,16 +142,11 @@ Graph merge_sibling_matmuls(const Graph& graph, const PassContext& context) {
 
   return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
     if (const auto found = families.find(b.current()); found != families.end()) {
-      Values weights, biases;
-      for (const Projection& projection : found->second) {
+      Values weights;
+      for (const Projection& projection : found->second)
         weights.push_back(copy_constant(b, graph, projection.weights));
-        if (!projection.bias) continue;
-        biases.push_back(channel_vector(b, copy_constant(b, graph, *projection.bias)));
-      }
-      Value merged = b.clone(node, {node.operands[0], b.concat(weights, 0)});
-      if (!biases.empty()) {
-        merged = b.add(Op::add, {merged, b.broadcast(b.concat(biases, 0), b.shape(merged))});
-      }
+      const Value merged =
+          finish(b, graph, found->second, b.clone(node, {node.operands[0], b.concat(weights, 0)}));
       Expr start = 0;
       for (const Projection& projection : found->second) {
         const Expr width = graph[projection.result].type.shape.back();

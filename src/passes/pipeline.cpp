@@ -44,7 +44,8 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(merge_equal_values),
     CUPOLA_PASS(gather_siblings),
     CUPOLA_PASS(store_aligned),
-    CUPOLA_PASS(dequantize_in_readers),  // Last, as merging equal values would undo it.
+    CUPOLA_OPTIONAL_PASS(fold_result_scales),  // Once the order of the layers is settled.
+    CUPOLA_PASS(dequantize_in_readers),        // Last, as merging equal values would undo it.
 };
 #undef CUPOLA_PASS
 #undef CUPOLA_OPTIONAL_PASS
