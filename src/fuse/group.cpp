@@ -31,8 +31,8 @@ struct Read {
   auto operator<=>(const Read&) const = default;
 };
 
-/// For each value, whether all that follows from it is quantised before it meets the result of a
-/// later anchor or reduction, or anything but scalar work.
+/// For each value, whether all that follows from it is quantised, or searched for NaN, before it
+/// meets the result of a later anchor or reduction, or anything but scalar work.
 std::vector<bool> ending_narrow(const Graph& graph, const std::vector<Values>& users) {
   Values last_head(graph.size(), kNone);
   for (Value value = 0; value < graph.size(); ++value) {
@@ -43,8 +43,10 @@ std::vector<bool> ending_narrow(const Graph& graph, const std::vector<Values>& u
   }
   std::vector<bool> ends(graph.size());
   for (Value value = graph.size() - 1; value >= 0; --value) {
+    const Node& node = graph[value];
+    const bool seeks_nans = node.op == Op::ne && node.operands[0] == node.operands[1];
     ends[value] =
-        graph[value].op == Op::quantize || std::ranges::all_of(users[value], [&](Value user) {
+        node.op == Op::quantize || seeks_nans || std::ranges::all_of(users[value], [&](Value user) {
           return user != kResult && category(graph[user].op) == Category::scalar &&
                  last_head[user] == last_head[value] && ends[user];
         });
