@@ -190,7 +190,7 @@ def by_torchao(task: Task, mode: str) -> Any:
 
 
 @torch.no_grad()
-def measure(task: Task, modes: Sequence[str]) -> Iterator[tuple[str, Record]]:
+def measure(task: Task) -> Iterator[tuple[str, Record]]:
     model = task.model.eval().requires_grad_(False)
     exact = torch.cat([model(*call) for call in task.test])
 
@@ -209,7 +209,7 @@ def measure(task: Task, modes: Sequence[str]) -> Iterator[tuple[str, Record]]:
         }
         return judged(fast) | layers | {"reported_error": found.error}
 
-    for mode in modes:
+    for mode in task.modes:
         record = {"cupola": by_cupola(mode)}
         if mode == "int4-weights":  # At the default, few layers are.
             record["cupola_every_layer"] = by_cupola(mode, max_error=None)
@@ -226,7 +226,7 @@ def main() -> None:
     results: Record = {}
     for name in arguments.models:
         task, results[name] = TASKS[name](name), {}
-        for mode, record in measure(task, task.modes):
+        for mode, record in measure(task):
             print(name, mode, record, flush=True)
             results[name][mode] = record
     show({"torch": str(torch.__version__), "models": results}, arguments.output)

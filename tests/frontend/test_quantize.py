@@ -163,6 +163,15 @@ def test_the_most_sensitive_layer_is_kept_with_one_build(trials, monkeypatch):
     assert quantized(model, x, "int8", calls).report.quantization.error > 0.1
 
 
+def test_a_scale_for_each_row_is_tried_before_floats():
+    model, calls = mlp(depth=1), batches(4096, 64)
+    fixed = quantized(model, calls[0], "int8", calls).report.quantization
+    finer = quantized(
+        model, calls[0], "int8", calls, max_error=fixed.error * 0.9
+    ).report.quantization
+    assert [x.layers[0].reason for x in (fixed, finer)] == ["a fixed scale", "a scale for each row"]
+
+
 def test_max_error_holds_for_the_engine_and_not_only_its_simulation(monkeypatch):
     simulated = Gauge.of_simulation
     monkeypatch.setattr(Gauge, "of_simulation", lambda *args: simulated(*args) / 10)

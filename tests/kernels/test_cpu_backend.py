@@ -225,3 +225,12 @@ def test_baseline_instruction_set():
     environment = os.environ | {"CUPOLA_CPU_BASELINE": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("depth", [512, 4099, 140_000])
+def test_integer_products_are_exact_in_floats_and_wrap_beyond_them(depth):
+    a = torch.randint(-128, -120, (17, depth), dtype=torch.int8)
+    b = torch.randint(-128, -120, (depth, 32), dtype=torch.int8)
+    compiled = build(Function(torch._int_mm), (a, b))
+    assert torch.equal(compiled(a, b), (a.long() @ b.long()).int())
+    assert any(x.kind == "cpu.matmul" for x in compiled.report.kernels) == (depth < 2**16)

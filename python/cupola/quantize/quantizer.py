@@ -10,17 +10,15 @@ from cupola.base.text import format_count
 from cupola.build.build import Built, Prepared
 from cupola.capture.origin import module_path, source_line
 from cupola.errors import InputError
-from cupola.lower.scheme import Choice, Scheme
+from cupola.lower.scheme import Choice
 from cupola.options import Quantize
 from cupola.quantize import scales
 from cupola.quantize.calls import Call, Inputs, filled, fitted, hold_out, takes
 from cupola.quantize.layers import Siblings, came_quantized, survey
 from cupola.quantize.observe import Observed, observe_program, signs
-from cupola.quantize.search import Gauge, by_sensitivity, fewest
+from cupola.quantize.search import build_within
 from cupola.report.data import LayerFormat, Quantization
 
-_MARGIN = 0.97  # An engine's error is about that of its simulation.
-_MOST_BUILDS = 3
 _UNCALIBRATED, _SENSITIVE = "a convolution needs calibration", "kept for max_error"
 
 
@@ -75,19 +73,18 @@ class Calibrated:
                 reasons |= dict.fromkeys(siblings.layers, chosen)
             else:
                 choices.append(chosen)
-                reasons |= dict.fromkeys(siblings.layers, _described(chosen, siblings))
+                reasons |= dict.fromkeys(siblings.layers, _SENSITIVE)  # Unless it is built so.
         if not case.options.is_piece:
             _refuse_uncalibrated(self._option.mode, families, reasons)
 
         calls, words = self._to_measure_on(case)
-        built, error, simulated = _build_within(case, choices, calls, self._option.max_error)
-        chosen_names = {choice.name for choice in built.prepared.scheme.choices}
-        for choice in choices:
-            if choice.name not in chosen_names:
-                self._agreed.kept.add(keys[choice.name])
-                reasons |= dict.fromkeys(choice.layers, _SENSITIVE)
+        built, error, simulated = build_within(case, choices, calls, self._option.max_error)
+        taken = {node: x for x in built.prepared.scheme.choices for node in x.layers}
+        self._agreed.kept |= {keys[x.name] for x in choices if taken.keys().isdisjoint(x.layers)}
+        for siblings in families:
+            reasons |= {x: _described(taken[x], siblings) for x in siblings.layers if x in taken}
 
-        layers = [_format_of(x, built, reasons[x]) for x in case.traced.body if x in reasons]
+        layers = [_format_of(x, taken.get(x), reasons[x]) for x in case.traced.body if x in reasons]
         errors = (x if math.isfinite(x) else None for x in (error, simulated))
         found = Quantization(self._option.mode, self._option.max_error, *errors, words, layers)
         notices = _notices(found)
@@ -121,42 +118,6 @@ class Calibrated:
         return held, format_count(len(held), "held-out call")
 
 
-def _build_within(
-    case: Prepared, choices: Sequence[Choice], calls: Sequence[Inputs], max_error: float | None
-) -> tuple[Built, float, float]:
-    """The build, its error, and that of its simulation."""
-    if not choices:
-        return case.build(), 0, 0
-    gauge, ranking, errors = Gauge(case, calls), list[str](), dict[int, float]()
-
-    def without(count: int) -> list[Choice]:
-        if count and not ranking:
-            ranking.extend(by_sensitivity(choices, Gauge(case, calls[:1])))
-        kept = set(ranking[:count])
-        return [choice for choice in choices if choice.name not in kept]
-
-    def simulated(count: int) -> float:
-        if count not in errors:
-            errors[count] = gauge.of_simulation(without(count))
-        return errors[count]
-
-    most = math.inf if max_error is None else max_error
-    count, total, aim = 0, len({choice.name for choice in choices}), _MARGIN * most
-    for _ in range(_MOST_BUILDS):
-        if simulated(count) > aim:
-            count = fewest(total, count + 1, lambda each: simulated(each) <= aim)  # noqa: B023
-        if count == total:
-            break
-        built = replace(case, scheme=Scheme(without(count))).build()
-        is_here = built.module._executor.device == str(case.arguments.device)
-        error = gauge.of_engine(built.module) if is_here else simulated(count)
-        if error <= most:
-            return built, error, simulated(count)
-        aim = _MARGIN * simulated(count) * most / error
-        del built
-    return case.build(), 0, 0
-
-
 def _refuse_uncalibrated(
     mode: str, families: Sequence[Siblings], reasons: dict[fx.Node, str]
 ) -> None:
@@ -179,8 +140,7 @@ def _described(choice: Choice, siblings: Siblings) -> str:
     return how if choice.smoothing is None else f"{how}; outliers moved into the weights"
 
 
-def _format_of(layer: fx.Node, built: Built, reason: str) -> LayerFormat:
-    choice = next((x for x in built.prepared.scheme.read_by(layer) if layer in x.layers), None)
+def _format_of(layer: fx.Node, choice: Choice | None, reason: str) -> LayerFormat:
     formats = (choice.weights, choice.activations) if choice else (None, None)
     return LayerFormat(module_path(layer), source_line(layer), *formats, reason)
 

@@ -1,16 +1,18 @@
-"""Measures a scheme's error, and finds the layers to keep in floats. It builds nothing."""
+"""Measures a scheme's error, and finds in PyTorch the layers that must stay in floats."""
 
 import bisect
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cupola.base.random_state import same_random_state
 from cupola.base.torch_private import pytree
-from cupola.build.build import Prepared
+from cupola.build.build import Built, Prepared
 from cupola.lower.scheme import Choice, Scheme
 from cupola.module import CompiledModule
 from cupola.quantize.calls import Inputs
@@ -19,6 +21,11 @@ from cupola.runtime.side import Side
 from cupola.verify.compare import errors_of
 from cupola.verify.simulation import simulate
 
+_MARGIN = 0.97  # An engine's error is about that of its simulation.
+_MOST_BUILDS = 3
+# An error above this share of `max_error` is worth the time of a scale for each row, if that cuts
+# it to the second share.
+_SMALL_SHARE, _ROWS_GAIN = 0.5, 0.9
 _MOST_TRIALS = 32  # Beyond this many, neighbouring layers are tried together.
 
 
@@ -41,11 +48,13 @@ class Gauge:
         return self._error(functools.partial(self._simulated, Scheme(choices))) if choices else 0
 
     def of_engine(self, module: CompiledModule) -> float:
+        interface, device = module._executor.interface, self._prepared.arguments.device
+
         def results(inputs: Sequence[Tensor]) -> list[Any]:
             call = self._prepared.signature.example(inputs)
-            side = Side(module, *call, module._executor.interface)
+            side = Side(module, *call, interface)
             try:
-                with torch.no_grad():
+                with torch.no_grad(), same_random_state(device, interface.draws):
                     found = side.results()[: self._count]
                 return list(pytree.tree_map_only(Tensor, torch.clone, found))
             finally:
@@ -62,7 +71,56 @@ class Gauge:
         return max(pooled, default=0)
 
 
-def by_sensitivity(choices: Sequence[Choice], gauge: Gauge) -> list[str]:
+def build_within(
+    case: Prepared, choices: Sequence[Choice], calls: Sequence[Inputs], max_error: float | None
+) -> tuple[Built, float, float]:
+    """A build for which `max_error` holds, its error, and that of its simulation."""
+    if not choices:
+        return case.build(), 0, 0
+    gauge, most = Gauge(case, calls), math.inf if max_error is None else max_error
+    errors = {0: gauge.of_simulation(choices)}  # By how many are kept in floats.
+    finer = _by_rows(choices) if errors[0] > _SMALL_SHARE * most else None
+    if finer and (error := gauge.of_simulation(finer)) < _ROWS_GAIN * errors[0]:
+        choices, errors = finer, {0: error}
+    ranking = functools.cache(lambda: _by_sensitivity(choices, Gauge(case, calls[:1])))
+
+    def without(count: int) -> list[Choice]:
+        kept = set(ranking()[:count]) if count else set()
+        return [choice for choice in choices if choice.name not in kept]
+
+    def simulated(count: int) -> float:
+        if count not in errors:
+            errors[count] = gauge.of_simulation(without(count))
+        return errors[count]
+
+    count, total, aim = 0, len({choice.name for choice in choices}), _MARGIN * most
+    for _ in range(_MOST_BUILDS):
+        if simulated(count) > aim:  # The errors fall as the count rises.
+            count = bisect.bisect_left(range(total), -aim, count + 1, key=lambda n: -simulated(n))
+        if count == total:
+            break
+        built = replace(case, scheme=Scheme(without(count))).build()
+        is_here = built.module._executor.device == str(case.arguments.device)
+        error = gauge.of_engine(built.module) if is_here else simulated(count)
+        if error <= most:
+            return built, error, simulated(count)
+        aim = _MARGIN * simulated(count) * most / error
+        del built
+    return case.build(), 0, 0
+
+
+def _by_rows(choices: Sequence[Choice]) -> list[Choice] | None:
+    """With a scale for each row of every INT8 product. None if they all have that."""
+
+    def is_coarse(choice: Choice) -> bool:
+        is_product = not any(form.is_convolution for form in choice.layers.values())
+        return is_product and choice.activations == "int8" and choice.scale is not None
+
+    finer = [replace(x, scale=None) if is_coarse(x) else x for x in choices]
+    return finer if any(map(is_coarse, choices)) else None
+
+
+def _by_sensitivity(choices: Sequence[Choice], gauge: Gauge) -> list[str]:
     """Their names, from the one that causes the most error when it alone is quantised.
 
     Those that are tried together share their error as their own `noise` says.
@@ -76,8 +134,3 @@ def by_sensitivity(choices: Sequence[Choice], gauge: Gauge) -> list[str]:
         total = math.hypot(*(noises[name] for name in tried))
         errors |= {name: error * noises[name] / total for name in tried}
     return sorted(names, key=lambda name: (-errors[name], -noises[name]))
-
-
-def fewest(count: int, least: int, holds: Callable[[int], bool]) -> int:
-    """How many to keep, from `least` on. It `holds` if all `count` are kept."""
-    return bisect.bisect_left(range(count), True, least, key=holds)

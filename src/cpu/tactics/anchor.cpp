@@ -38,12 +38,30 @@ void round_late(Emitter& emitter, const std::vector<Values>& users, Value value,
   round_late(emitter, users, users[value][0], b.add(user.op, {wide, widened}));
 }
 
+/// The floats that hold every sum of a product of eight-bit integers. None if a sum could wrap, or
+/// if widening the factors would cost more than it saves.
+std::optional<DType> exact_floats(const Graph& graph, const Node& node) {
+  constexpr int64_t kLargestProduct = 255 * 128, kShortest = 32, kLeastWork = 1 << 18;
+  const bool is_product = node.op == Op::matmul || node.op == Op::convolution;
+  if (!is_product || !is_int8(graph[node.operands[0]].type.dtype)) return std::nullopt;
+  const std::span<const Expr> weights = graph[node.operands[1]].type.shape;
+  const int64_t depth =
+      element_count(node.op == Op::matmul ? weights.last(1) : weights.subspan(1)).range().max;
+  if (depth < kShortest || depth > INT32_MAX / kLargestProduct) return std::nullopt;
+  if (node.type.elements().range().max < kLeastWork / depth) return std::nullopt;
+  return depth * kLargestProduct <= 1 << 24 ? DType::f32 : DType::f64;
+}
+
 }  // namespace
+
+DType task_type(const Graph& graph, const Node& anchor) {
+  return exact_floats(graph, anchor).value_or(compute_type(anchor.type.dtype));
+}
 
 std::vector<Proposal> propose_for(Op op, const Problem& problem) {
   const std::optional<Value> anchor = problem.region.anchor(op);
   const Graph& graph = problem.region.graph;
-  if (!anchor || (!is_float(graph[*anchor].type.dtype) && has_program(graph))) return {};
+  if (!anchor || (!is_float(task_type(graph, graph[*anchor])) && has_program(graph))) return {};
   return {{Json::object(), kLaunchMicroseconds}};
 }
 
@@ -67,6 +85,12 @@ Emitter::Strided strided(Emitter& emitter, Value value, DType dtype, Contiguous 
 Operand computed_result(Emitter& emitter, Value anchor) {
   Builder& builder = emitter.builder();
   const Node& node = builder[anchor];
+  if (const std::optional<DType> exact = exact_floats(emitter.graph(), node)) {
+    const Value sums = builder.clone(
+        node, {builder.cast(node.operands[0], *exact), builder.cast(node.operands[1], *exact)});
+    emitter.replace(anchor, builder.cast(sums, node.type.dtype));
+    return emitter.result(sums);
+  }
   if (!is_half(node.type.dtype)) return emitter.result(anchor);
 
   const std::vector<Values> users = users_of(emitter.graph());

@@ -8,8 +8,11 @@
 namespace cupola::cpu {
 
 /// One proposal if the region's anchor is an `op`, else none. Integers are left to the
-/// interpreter, where it can take them.
+/// interpreter, where it can take them, but for products that floats sum exactly.
 std::vector<Proposal> propose_for(Op op, const Problem& problem);
+
+/// The floats that a task computes `anchor` in.
+DType task_type(const Graph& graph, const Node& anchor);
 
 /// Which axis of a strided operand a task needs to be contiguous.
 enum class Contiguous : uint8_t { none, last, either_of_last_two };
@@ -17,7 +20,7 @@ enum class Contiguous : uint8_t { none, last, either_of_last_two };
 /// `value` as `dtype`: where it lies if that will do, else a copy in which broadcasts take no room.
 Emitter::Strided strided(Emitter& emitter, Value value, DType dtype, Contiguous contiguous);
 
-/// Where the next step must write `anchor`, in its compute type.
+/// Where the next step must write `anchor`, in its task_type().
 Operand computed_result(Emitter& emitter, Value anchor);
 
 }  // namespace cupola::cpu

@@ -14,7 +14,7 @@ void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
   Builder& builder = emitter.builder();
   const Value anchor = problem.region.anchors()[0];
   const Node& node = builder[anchor];
-  const DType dtype = compute_type(node.type.dtype);
+  const DType dtype = task_type(emitter.graph(), node);
   const Value x = node.operands[0];
   Value filter = node.operands[1];
   const Shape& filter_shape = builder.shape(filter);

@@ -9,7 +9,7 @@ std::vector<Proposal> propose(const Problem& problem) { return propose_for(Op::m
 void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
   Builder& builder = emitter.builder();
   const Value anchor = problem.region.anchors()[0];
-  const DType dtype = compute_type(builder.dtype(anchor));
+  const DType dtype = task_type(emitter.graph(), builder[anchor]);
   Value a = builder[anchor].operands[0];
   const Value b = builder[anchor].operands[1];
   const Expr depth = builder.shape(a).back();
