@@ -113,45 +113,75 @@ class FakeQuantizer {
   Builder& b_;
 };
 
-/// For each value, whether an infinity in an input could reach it. Norms and quantising make NaN.
-std::vector<bool> exposed_to_infinities(const Graph& graph,
-                                        const std::map<Value, Rounding>& roundings) {
-  std::vector<bool> exposed;
+using Roundings = std::map<Value, Rounding>;
+
+bool is_layer(const Node& node) { return node.op == Op::matmul || node.op == Op::convolution; }
+
+/// The operands whose infinities may still be infinite in `value`. Norms and quantising make NaN of
+/// them, and attention is an average of its values.
+Values sources_of_infinities(const Graph& graph, const Roundings& roundings, Value value) {
+  const Node& node = graph[value];
+  const auto found = roundings.find(value);
+  if (!is_float(node.type.dtype) || category(node.op) == Category::composite ||
+      (found != roundings.end() && found->second.dtype)) {
+    return {};
+  }
+  return node.op == Op::attention ? Values{node.operands[2]} : node.operands;
+}
+
+/// For each value, whether its first operand needs its infinities made NaN, as they could come from
+/// an input and go to a fixed scale. On the way to integers that is done before the first layer of
+/// floats, where carry_nans() has the least to search.
+std::vector<bool> needing_guards(const Graph& graph, const Roundings& roundings) {
+  std::vector<bool> feeds_integers(graph.size()), exposed(graph.size()), guarded(graph.size());
+  for (const auto& [value, rounding] : roundings) {
+    if (rounding.scale && rounding.dtype != DType::e4m3)
+      feeds_integers[graph[value].operands[0]] = true;
+  }
+  for (Value value = graph.size() - 1; value >= 0; --value) {
+    if (!feeds_integers[value]) continue;
+    for (Value source : sources_of_infinities(graph, roundings, value))
+      feeds_integers[source] = true;
+  }
   for (Value value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
     const auto found = roundings.find(value);
-    const bool stops = !is_float(node.type.dtype) || category(node.op) == Category::composite ||
-                       (found != roundings.end() && found->second.dtype);
-    // Attention is an average of its values.
-    const Values sources = node.op == Op::attention ? Values{node.operands[2]} : node.operands;
-    const auto is_exposed = [&](Value source) { return exposed[source]; };
-    exposed.push_back(!stops && (node.op == Op::input || std::ranges::any_of(sources, is_exposed)));
+    const bool clips = found != roundings.end() && found->second.scale;
+    guarded[value] =
+        (clips || (is_layer(node) && feeds_integers[value])) && exposed[node.operands[0]];
+    Values sources = sources_of_infinities(graph, roundings, value);
+    if (guarded[value]) std::erase(sources, node.operands[0]);
+    exposed[value] = (node.op == Op::input && is_float(node.type.dtype)) ||
+                     std::ranges::any_of(sources, [&](Value source) { return exposed[source]; });
   }
-  return exposed;
+  return guarded;
 }
 
 }  // namespace
 
 Graph fake_quantize(const Graph& graph, const std::vector<Rounding>& roundings) {
-  std::map<Value, Rounding> by_value;
+  Roundings by_value;
   for (const Rounding& rounding : roundings) by_value.emplace(rounding.value, rounding);
-  const std::vector<bool> exposed = exposed_to_infinities(graph, by_value);
+  const std::vector<bool> guarded = needing_guards(graph, by_value);
 
-  return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
-    const bool is_layer = node.op == Op::matmul || node.op == Op::convolution;
-    const Value read =
-        is_layer ? look_through_views(graph, graph[b.current()].operands[0]) : b.current();
-    const auto found = by_value.find(read);
-    if (found == by_value.end() || (is_layer && !found->second.weights)) return std::nullopt;
-    Rounding rounding = found->second;
-    for (std::optional<Value>* part : {&rounding.scale, &rounding.smoothing}) {
-      if (*part) *part = b.mapped(**part);
-    }
+  return rewrite(graph, [&](Rewriter& b, const Node& node) -> Value {
+    const auto rounding_of = [&](Value old) -> std::optional<Rounding> {
+      const auto found = by_value.find(old);
+      if (found == by_value.end()) return std::nullopt;
+      Rounding rounding = found->second;
+      if (rounding.scale) rounding.scale = b.mapped(*rounding.scale);
+      if (rounding.smoothing) rounding.smoothing = b.mapped(*rounding.smoothing);
+      return rounding;
+    };
     FakeQuantizer quantizer(b);
-    const Value x = node.operands[0];
-    if (is_layer) return b.clone(node, {x, quantizer.weights(node.operands[1], rounding)});
-    const bool is_at_risk = rounding.scale && exposed[graph[read].operands[0]];
-    return quantizer.activations(is_at_risk ? quantizer.without_infinities(x) : x, rounding);
+    Values operands = node.operands;
+    if (guarded[b.current()]) operands[0] = quantizer.without_infinities(operands[0]);
+    if (const auto own = rounding_of(b.current())) return quantizer.activations(operands[0], *own);
+    if (is_layer(node)) {
+      const auto read = rounding_of(look_through_views(graph, graph[b.current()].operands[0]));
+      if (read && read->weights) operands[1] = quantizer.weights(operands[1], *read);
+    }
+    return b.clone(node, operands);
   });
 }
 

@@ -213,11 +213,12 @@ def test_a_row_that_is_not_finite_gives_no_numbers(mode, is_calibrated, value, d
     assert torch.equal(result[4:], clean[4:]) and torch.equal(result[:3], clean[:3])
 
 
-def test_a_nan_in_an_image_reaches_what_it_does_in_eager(device):
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_pixel_that_is_not_finite_spoils_what_it_does_in_eager(value, device):
     model, x = resnet().to(device), torch.randn(2, 3, 32, 32, device=device)
     compiled = quantized(model, x, "int8", batches(2, 3, 32, 32))
-    x[1, 0, 4, 4] = math.nan
-    ours, theirs = compiled(x).isnan(), model(x).isnan()
+    x[1, 0, 4, 4] = value
+    ours, theirs = compiled(x).isnan(), ~model(x).isfinite()
     assert ours[theirs].all() and theirs.any() and not ours[0].any()
 
 
