@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MethodType
@@ -177,6 +178,12 @@ class CompiledModule(nn.Module):
         if quantization := self.report.quantization:
             unknown = replace(quantization, error=None, simulated_error=None)
             self.report = replace(self.report, quantization=unknown)
+            if quantization.has_fixed_scales:
+                warnings.warn(
+                    "The activations keep the scales that were calibrated for the old weights, and "
+                    "are clipped beyond them. If the new weights are far off, compile again.",
+                    stacklevel=2,
+                )
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Report:
         """A new report, with the time of each kernel in a call on these arguments.

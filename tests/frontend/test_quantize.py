@@ -240,6 +240,17 @@ def test_refit_quantises_the_new_weights(mode, device, tmp_path):
     assert compiled.report.quantization.error is None and "not known" in str(compiled.report)
 
 
+def test_refit_keeps_the_calibration_and_says_so():
+    model, x = resnet(), torch.randn(2, 3, 8, 8)
+    compiled = quantized(model, x, "int8", batches(8, 3, 8, 8))
+    for weight in model.parameters():
+        weight.data *= 1 + 0.2 * torch.randn_like(weight)
+    before = error_of(compiled, model, x)
+    with pytest.warns(UserWarning, match="calibrated for the old weights"):
+        compiled.refit(model.state_dict())
+    assert error_of(compiled, model, x) < 0.08 < 0.2 < before
+
+
 def test_a_file_keeps_the_bits_and_the_report_and_is_planned_again(tmp_path):
     model, x, calls = resnet(), torch.randn(2, 3, 8, 8), batches(2, 3, 8, 8)
     compiled = quantized(model, x, "int8", calls)

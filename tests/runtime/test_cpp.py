@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from support.harness import Function, build
 from support.language_models import tiny
+from support.quantizable import quantized, resnet
 from torch import nn, randn
 
 import cupola
@@ -160,6 +161,12 @@ def test_it_gives_python_s_bits_over_a_range_of_shapes(call, device):
         expected = {"logits": y["logits"], "extras.0": y["extras"][0], "extras.1": y["extras"][1]}
         assert call(compiled, [x]) == {name: bytes_of(value) for name, value in expected.items()}
     assert re.match(r"InputError: input 'x'.*from 1 to 32", call(compiled, [randn(33, 16)]))
+
+
+def test_it_runs_a_quantised_model(call, device):
+    x = randn(2, 3, 8, 8, device=device)
+    compiled = quantized(resnet().to(device), x, "int8", [x])
+    assert list(call(compiled, [x]).values()) == [bytes_of(compiled(x))]
 
 
 def test_format_1_runs(call):

@@ -62,7 +62,8 @@ class Calibrated:
 
     def build(self, case: Prepared) -> Built:
         """With the most sensitive layers in floats, so that `max_error` holds."""
-        if self._option.defers and came_quantized(case):
+        option = self._option
+        if option.defers and came_quantized(case):
             return case.build()
         families, idle = self._surveys[id(case)]
         reasons, choices, keys = dict(idle), [], {}
@@ -75,18 +76,20 @@ class Calibrated:
                 choices.append(chosen)
                 reasons |= dict.fromkeys(siblings.layers, _SENSITIVE)  # Unless it is built so.
         if not case.options.is_piece:
-            _refuse_uncalibrated(self._option.mode, families, reasons)
+            _refuse_uncalibrated(option.mode, families, reasons)
 
         calls, words = self._to_measure_on(case)
-        built, error, simulated = build_within(case, choices, calls, self._option.max_error)
+        built, error, simulated = build_within(case, choices, calls, option.max_error)
         taken = {node: x for x in built.prepared.scheme.choices for node in x.layers}
         self._agreed.kept |= {keys[x.name] for x in choices if taken.keys().isdisjoint(x.layers)}
         for siblings in families:
             reasons |= {x: _described(taken[x], siblings) for x in siblings.layers if x in taken}
 
         layers = [_format_of(x, taken.get(x), reasons[x]) for x in case.traced.body if x in reasons]
-        errors = (x if math.isfinite(x) else None for x in (error, simulated))
-        found = Quantization(self._option.mode, self._option.max_error, *errors, words, layers)
+        is_fixed = any(choice.scale is not None for choice in taken.values())
+        found = Quantization(
+            option.mode, option.max_error, _known(error), _known(simulated), words, layers, is_fixed
+        )
         notices = _notices(found)
         built.module.report = replace(built.module.report, quantization=found, notices=notices)
         # One of Dynamo's graphs may well have no layer.
@@ -128,6 +131,10 @@ def _refuse_uncalibrated(
             f"quantize='{mode}' needs calibration for this model's convolutions. Pass some real "
             f"calls, as in calibration=loader, or use quantize='{mode}-weights'"
         )
+
+
+def _known(error: float) -> float | None:
+    return error if math.isfinite(error) else None
 
 
 def _described(choice: Choice, siblings: Siblings) -> str:

@@ -134,6 +134,7 @@ class Quantization:
             once the weights have changed, or if it is not finite.
         simulated_error: That of the same quantisation, simulated in PyTorch.
         measured_on: The calls that both were measured on, in words.
+        has_fixed_scales: Whether calibration fixed the range of any layer's input.
     """
 
     mode: str
@@ -142,6 +143,7 @@ class Quantization:
     simulated_error: float | None
     measured_on: str
     layers: list[LayerFormat]
+    has_fixed_scales: bool = False
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Quantization":
