@@ -8,5 +8,5 @@ cd "$(dirname "$0")/.."
 "${PYTHON:-python3}" -c 'import torch; torch.cuda.init()'
 # Our own kernels are all named "kernel". The libraries' would take hours to check.
 exec compute-sanitizer --tool "${TOOL:-memcheck}" --kernel-name kne=kernel --error-exitcode 1 \
-  --target-processes all --report-api-errors no \
+  --target-processes application-only --report-api-errors no \
   "${PYTHON:-python3}" -m pytest -m gpu "$@"

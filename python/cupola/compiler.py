@@ -18,7 +18,7 @@ from cupola.build.cases import cases_of
 from cupola.build.gaps import Gaps
 from cupola.build.join import Joint
 from cupola.build.sketch import Sketch, sketch_of
-from cupola.capture import attributes, torchscript
+from cupola.capture import attributes, offloaded, torchscript
 from cupola.capture.differentiation import BackwardPassError, with_backward_passes
 from cupola.capture.export import TURN, export, refuse_merged_inputs, try_model
 from cupola.capture.inputs import Arguments, Input
@@ -201,7 +201,7 @@ def _build(
     device = first.arguments.device
     if verify and compiled._executor.device != str(device):
         target, local = compiled.report.target.architecture, architecture_of(device)
-        notice = f"Not verified: the engine is for {target}, and the inputs are on {local}."
+        notice = f"Not verified: the engine is for {target}, and the model is on {local}."
         compiled.report.notices.append(notice)
         verify = False
     elif verify:
@@ -295,9 +295,13 @@ def _capture(
     if inputs is None and kwargs is None:
         raise InputError("compile() needs example inputs, as in cupola.compile(model, (x,))")
     open_within((inputs, kwargs))
-    arguments = Arguments(() if inputs is None else inputs, kwargs, state)
+    arguments = Arguments(
+        () if inputs is None else inputs, kwargs, state, may_be_offloaded=not attempt.options.live
+    )
+    if offloaded.is_offloaded(state, arguments):
+        arguments = offloaded.arguments_on_host(_callable(model), arguments)
     if attempt.wants_tuning():
-        try_model(module_of(model) if isinstance(model, ExportedProgram) else model, arguments)
+        try_model(_callable(model), arguments)
     if isinstance(model, ExportedProgram):
         return model, model, arguments
     with model.register_forward_hook(lambda _, args, result: open_within(result)):
@@ -306,3 +310,7 @@ def _capture(
         except BackwardPassError:
             twin = with_backward_passes(model, any(x.requires_grad for x in arguments.tensors))
         return twin, export(twin, arguments, dynamic_shapes), arguments
+
+
+def _callable(model: nn.Module | ExportedProgram) -> nn.Module:
+    return module_of(model) if isinstance(model, ExportedProgram) else model

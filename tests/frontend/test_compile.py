@@ -129,9 +129,9 @@ def test_bad_input_description(arguments):
 
 
 @pytest.mark.gpu
-def test_model_and_inputs_on_different_devices():
-    with pytest.raises(cupola.InputError, match="inputs are on cuda:0 but the model is on cpu"):
-        build(linear(), [torch.randn(2, 4, device="cuda")])
+def test_a_model_on_the_gpu_refuses_inputs_on_the_cpu():
+    with pytest.raises(cupola.InputError, match="inputs are on cpu but the model is on cuda:0"):
+        build(linear().cuda(), [torch.randn(2, 4)])
 
 
 @pytest.mark.parametrize("spelling", ["fp16", "float16", "FP16", torch.float16])

@@ -69,13 +69,13 @@ def identity(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
+def strided_copy(tensor: torch.Tensor, device: str | None = None) -> torch.Tensor:
     """A copy with the same strides, whatever gaps or overlaps they make."""
     if tensor.layout != torch.strided or is_dense(tensor):
-        return tensor.detach().clone()
+        return tensor.detach().to(device=device, copy=True)
     start, end = _span(tensor)
     span = tensor.detach().as_strided([(end - start) // tensor.element_size()], [1])
-    return span.clone().as_strided(tensor.shape, tensor.stride())
+    return span.to(device=device, copy=True).as_strided(tensor.shape, tensor.stride())
 
 
 def laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

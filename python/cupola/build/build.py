@@ -84,7 +84,7 @@ class Prepared:
 
     @property
     def target(self) -> str:
-        return self.options.target or architecture_of(self.arguments.device)
+        return self.options.target or architecture_of(self.arguments.destination)
 
     def again(self, arguments: Arguments, state: Sequence[str] = ()) -> "Prepared":
         """After a change to the premises of what was `exported`."""
@@ -99,9 +99,13 @@ class Prepared:
 
     def build(self, left: Mapping[fx.Node, str] = {}) -> Built:
         traced, options, target = self.traced, self.options, self.target
-        local = architecture_of(self.arguments.device)
+        local = architecture_of(self.arguments.destination)
         device = (
-            str(self.arguments.device) if target == local else "cpu" if target == "cpu" else None
+            str(self.arguments.destination)
+            if target == local
+            else "cpu"
+            if target == "cpu"
+            else None
         )
         translation = self.translate(left)
         interface = describe.interface_of(

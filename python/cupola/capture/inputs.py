@@ -74,9 +74,19 @@ class Example:
 
 
 class Arguments:
-    """The example call, with a tensor in place of each `Input`, on one device or beside it."""
+    """The example call, with a tensor in place of each `Input`, on one device or beside it.
 
-    def __init__(self, inputs: object, kwargs: object, state: Iterable[torch.Tensor]) -> None:
+    Attributes:
+        destination: Where the user's calls will be. It is `device` unless they are `on_host()`.
+    """
+
+    def __init__(
+        self,
+        inputs: object,
+        kwargs: object,
+        state: Iterable[torch.Tensor],
+        may_be_offloaded: bool = False,
+    ) -> None:
         if isinstance(inputs, torch.Tensor | Input):
             inputs = (inputs,)
         if not isinstance(inputs, tuple | list):
@@ -94,7 +104,8 @@ class Arguments:
         places = {x.device for x in given if x.device}
         if len(places) > 1:
             places = {x.device for x in given if x.device and not _may_stay_on_host(x)}
-        self.device = _device(places, state)
+        is_offloaded = may_be_offloaded and bool(places) and all(x.is_cpu for x in state)
+        self.device = self.destination = _device(places, [] if is_offloaded else state)
         dtype = next((x.dtype for x in state if x.is_floating_point()), torch.get_default_dtype())
         generator = torch.Generator().manual_seed(0)
         self._specs: dict[int, Input] = {}
@@ -114,6 +125,13 @@ class Arguments:
             torch.Tensor, lambda _: next(others), (self.args, self.kwargs)
         )
         call.tensors, call._specs = list(tensors), {}
+        return call
+
+    def on_host(self) -> "Arguments":
+        """The same call on copies that a model on the CPU can take."""
+        call = self.with_tensors([memory.strided_copy(x, "cpu") for x in self.tensors])
+        pairs = zip(call.tensors, map(self.spec_of, self.tensors), strict=True)
+        call.device, call._specs = torch.device("cpu"), {id(x): spec for x, spec in pairs if spec}
         return call
 
     def spec_of(self, tensor: torch.Tensor) -> Input | None:
