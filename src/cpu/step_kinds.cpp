@@ -31,6 +31,8 @@ Reaches program(const Parameters& p) {
   return reaches;
 }
 
+bool is_run(int64_t size, int64_t stride) { return size <= 1 || stride == 1; }
+
 Reaches matmul(const Parameters& p) {
   const Ints c = p.shape("shape");
   p.expect(c.size() >= 2);
@@ -41,11 +43,21 @@ Reaches matmul(const Parameters& p) {
   const Ints a_strides = p.integers(p["a_strides"]), b_strides = p.integers(p["b_strides"]);
   const Reaches reaches{Reach::strided(a, a_strides, dtype), Reach::strided(b, b_strides, dtype),
                         Reach::dense(c, dtype)};
-  const auto is_run = [](int64_t size, int64_t stride) { return size <= 1 || stride == 1; };
   p.expect(reaches[2].high == 0 ||
            (is_run(a.back(), a_strides.back()) &&
             (is_run(b.back(), b_strides.back()) || is_run(c.back(), b_strides.end()[-2]))));
   return reaches;
+}
+
+Reaches routed(const Parameters& p) {
+  const Ints stack = p.shape("stack"), strides = p.integers(p["strides"]);
+  const int64_t rows = p.size("rows");
+  p.expect(stack.size() == 3 && strides.size() == 3);
+  p.expect(is_run(stack[2], strides[2]) || is_run(stack[1], strides[1]));
+  const DType dtype = wide_float(p);
+  return {Reach::dense({rows, stack[2]}, dtype), Reach::strided(stack, strides, dtype),
+          Reach::dense({rows}, DType::i64), Reach::dense({rows, stack[1]}, dtype),
+          Reach::dense({}, DType::i32)};
 }
 
 Reaches convolution(const Parameters& p) {
@@ -181,6 +193,7 @@ const StepKinds& step_kinds() {
   static const auto& kinds = *new StepKinds{{
       {"cpu.program", program, task<prepare_program>},
       {"cpu.matmul", matmul, task<prepare_matmul>},
+      {"cpu.routed", routed, task<prepare_routed>},
       {"cpu.convolution", convolution, task<prepare_convolution>},
       {"cpu.depthwise", depthwise, task<prepare_depthwise>},
       {"cpu.attention", attention, task<prepare_attention>},

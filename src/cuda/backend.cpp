@@ -66,6 +66,7 @@ const Backend& backend() {
       kSort,
       kSearch,
       kBag,
+      kRouted,
       kScatter,
       kNms,
       kRoiAlign,

@@ -77,6 +77,7 @@ class Lowering {
       const Shape& last = shape(head->operands.back());
       switch (head->op) {
         case Op::matmul: program_.column_shape = {last.back()}; break;
+        case Op::routed: program_.column_shape = {shape(head->operands[0])[1]}; break;
         case Op::convolution: program_.column_shape = {last.begin() + 1, last.end()}; break;
         case Op::pool: program_.column_shape = head->sizes("window"); break;
         case Op::resample:
@@ -345,6 +346,21 @@ class Lowering {
     return apply(Op::where, dtype, {is_inside.value(), term, literal(0., dtype)});
   }
 
+  /// The current term of a `routed` product, which is NaN for an id out of range.
+  int routed(const Node& node) {
+    const DType dtype = node.type.dtype;
+    const Value stack = node.operands[1];
+    const Expr experts = shape(stack)[0], row = row_coordinates_[0], along = column_coordinates_[0];
+    const int id = at(node.operands[2], {row}, {});
+    const Guards has_experts = experts.range().min == 0 ? Guards{experts - 1} : Guards{};
+    const Shape source{coordinate(id, experts, {}), row_coordinates_[1], along};
+    const int term = apply(
+        Op::mul, dtype, {at(node.operands[0], {row, along}, {}), at(stack, source, has_experts)});
+    const std::optional<int> is_inside = and_within(std::nullopt, id, experts);
+    if (!is_inside) return term;
+    return apply(Op::where, dtype, {*is_inside, term, literal(double{NAN}, dtype)});
+  }
+
   /// What the current column contributes to a reduction or an anchor.
   int summand(const Node& node, Op combine) {
     const DType dtype = node.type.dtype;
@@ -352,6 +368,7 @@ class Lowering {
     if (node.op == Op::reduce) return at(x, full_coordinates_, {});
     if (node.op == Op::pool) return padded(x, window_source(node), {}, identity(combine, dtype));
     if (node.op == Op::resample) return resampled(node);
+    if (node.op == Op::routed) return routed(node);
 
     Shape in_x = row_coordinates_, in_y = joined({row_coordinates_.back()}, column_coordinates_);
     if (node.op == Op::matmul) {

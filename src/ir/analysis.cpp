@@ -124,6 +124,7 @@ std::optional<StridedView> strided_view(const Graph& graph, Value value,
 Expr flop_count(const Graph& graph, const Node& node) {
   const auto shape = [&](int i) { return std::span(graph[node.operands[i]].type.shape); };
   switch (node.op) {
+    case Op::routed:
     case Op::matmul: return node.type.elements() * shape(0).back() * 2;
     case Op::convolution: return node.type.elements() * element_count(shape(1).subspan(1)) * 2;
     case Op::recurrence: return element_count(shape(0)) * shape(1).back() * 2;

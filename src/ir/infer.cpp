@@ -70,6 +70,7 @@ class Inference {
     if (node_.op == Op::sort) return sort();
     if (node_.op == Op::search) return search();
     if (node_.op == Op::bag) return bag();
+    if (node_.op == Op::routed) return routed();
     if (node_.op == Op::scatter) return scatter();
     if (node_.op == Op::nms) return nms();
     if (node_.op == Op::roi_align) return roi_align();
@@ -279,6 +280,16 @@ class Inference {
              "a weight for each id");
     }
     return {in(0).dtype, declared()};
+  }
+
+  [[nodiscard]] Type routed() const {
+    const Shape &rows = in(0).shape, &stack = in(1).shape;
+    expect(is_float(in(0).dtype) && !is_narrow(in(0).dtype) && in(1).dtype == in(0).dtype,
+           "floats of one dtype");
+    expect(rows.size() == 2 && stack.size() == 3 && rows[1] == stack[2],
+           "rows, and a stack of matrices with their last axis");
+    expect(in(2) == Type{DType::i64, {rows[0]}}, "an i64 id for each row");
+    return {in(0).dtype, {rows[0], stack[1]}};
   }
 
   [[nodiscard]] Type nms() const {

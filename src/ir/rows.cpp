@@ -190,6 +190,7 @@ class RowAnalysis {
       case Op::fourier:
       case Op::rms_norm: return std::ranges::count(node.ints("axes"), axis) == 0;
       case Op::recurrence: return axis == 1 && (i == 0 || i == 3);
+      case Op::routed: return axis == 0 && i != 1;
       case Op::scan: return node.integer("axis") != axis;
       case Op::sort: return axis < rank - 1;
       case Op::search: return i == 1 || axis < rank - 1;

@@ -59,6 +59,12 @@ class FakeQuantizer {
     return b_.cast(with(Op::mul, whole, scale), b_.dtype(w));
   }
 
+  /// A stack of matrices, as one with the rows of them all.
+  Value experts(Value stack, const Rounding& rounding) {
+    const Shape& shape = b_.shape(stack);
+    return b_.reshape(weights(b_.reshape(stack, {shape[0] * shape[1], shape[2]}), rounding), shape);
+  }
+
  private:
   Value with(Op op, Value x, Value part) {
     return b_.add(op, {x, b_.broadcast(part, b_.shape(x))});
@@ -177,9 +183,12 @@ Graph fake_quantize(const Graph& graph, const std::vector<Rounding>& roundings) 
     Values operands = node.operands;
     if (guarded[b.current()]) operands[0] = quantizer.without_infinities(operands[0]);
     if (const auto own = rounding_of(b.current())) return quantizer.activations(operands[0], *own);
-    if (is_layer(node)) {
+    if (is_layer(node) || node.op == Op::routed) {
       const auto read = rounding_of(look_through_views(graph, graph[b.current()].operands[0]));
-      if (read && read->weights) operands[1] = quantizer.weights(operands[1], *read);
+      if (read && read->weights) {
+        operands[1] = node.op == Op::routed ? quantizer.experts(operands[1], *read)
+                                            : quantizer.weights(operands[1], *read);
+      }
     }
     return b.clone(node, operands);
   });

@@ -70,7 +70,8 @@ Value unpacked(Rewriter& b, const PassContext& context, Value weights) {
 Graph keep_weights_narrow(const Graph& graph, const PassContext& context) {
   const std::vector<bool> constants = constants_of(graph);
   return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
-    const bool is_layer = node.op == Op::matmul || node.op == Op::convolution;
+    const bool is_layer =
+        node.op == Op::matmul || node.op == Op::convolution || node.op == Op::routed;
     if ((!is_layer && node.op != Op::gather) || constants[b.current()]) return std::nullopt;
     Values operands = node.operands;
     for (int i = 0; i < (is_layer ? 2 : 1); ++i) {

@@ -12,7 +12,8 @@ namespace cupola {
 namespace {
 
 bool is_product(Op op) {
-  return op == Op::matmul || op == Op::convolution || op == Op::attention || op == Op::recurrence;
+  return op == Op::matmul || op == Op::convolution || op == Op::attention || op == Op::recurrence ||
+         op == Op::routed;
 }
 
 /// Whether an op's result is about as large, and as precise, as its operands.
@@ -78,7 +79,9 @@ Graph narrow_precision(const Graph& graph, const PassContext& context) {
     if (multiplies_narrow(b.graph(), node)) return std::nullopt;
     if (!is_product(node.op) && !stays_narrow(graph[b.current()])) return std::nullopt;
     Node inner = node;
-    const size_t count = node.op == Op::attention ? 3 : node.operands.size();  // Not its mask.
+    const size_t count = node.op == Op::attention ? 3  // Not its mask, nor the ids.
+                         : node.op == Op::routed  ? 2
+                                                  : node.operands.size();
     for (Value& operand : std::span(inner.operands).first(count)) {
       operand = cast_under_views(b, operand, narrow);
     }

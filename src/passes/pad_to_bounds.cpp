@@ -91,6 +91,11 @@ class Padder {
       case Op::matmul:
         for (int i : {0, 1}) mask(i, {b_.type(operands[i]).rank() - 1}, Op::add);
         break;
+      case Op::routed:
+        require<UnsupportedError>(!counts_.varies(shape_of(node.operands[1])),
+                                  "experts whose size depends on data");
+        mask(2, {0}, Op::add);
+        break;
       case Op::convolution:
         for (int i : {0, 1}) mask(i, axes_from(i, 1), Op::add);
         require<UnsupportedError>(

@@ -22,6 +22,7 @@ struct Pass {
 constexpr std::array kPipeline{
     CUPOLA_PASS(simplify),
     CUPOLA_PASS(merge_equal_values),
+    CUPOLA_PASS(recognize_routing),
     CUPOLA_OPTIONAL_PASS(recognize_attention),
     CUPOLA_PASS(drop_idle_masks),
     CUPOLA_PASS(sink_views),

@@ -28,6 +28,8 @@ Positions indices_of(const Graph& graph, const Node& node) {
     for (size_t i = 1; i < node.operands.size(); i += 2) {
       indices.emplace_back(node.operands[i], graph[node.operands[0]].type.shape[i / 2 + 1]);
     }
+  } else if (node.op == Op::routed) {
+    indices.emplace_back(node.operands[2], graph[node.operands[1]].type.shape[0]);
   } else if (node.op == Op::bag) {
     for (const BagTable& table : tables_of(node)) {
       indices.emplace_back(table.ids, graph[table.rows].type.shape[0]);

@@ -33,6 +33,10 @@ Expr elements_read(const Graph& graph, Value value) {
       }
       continue;
     }
+    if (node.op == Op::routed && node.operands[1] == value) {  // At most a matrix for each row.
+      read = read + node.type.elements() * graph[value].type.shape[2];
+      continue;
+    }
     if (node.operands[0] != value) return all;
     if (node.op == Op::reshape || node.op == Op::permute) {
       read = read + elements_read(graph, user);

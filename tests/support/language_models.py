@@ -5,7 +5,7 @@ import math
 import torch
 
 VOCABULARY = 64
-MODELS = ["llama", "qwen3", "gemma3", "gpt2", "mixtral", "t5", "whisper"]
+MODELS = ["llama", "qwen3", "gemma3", "gpt2", "mixtral", "qwen3_moe", "t5", "whisper"]
 
 _DECODER = {
     "hidden_size": 32,
@@ -18,6 +18,12 @@ _DECODER = {
     "tie_word_embeddings": False,
 }
 _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_SPARSE = {
+    "num_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "num_hidden_layers": 1,
+}
 _WHISPER = {
     **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
     **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
@@ -35,6 +41,7 @@ _CONFIGS = {
     "qwen3": ("Qwen3ForCausalLM", _DECODER),
     "gemma3": ("Gemma3ForCausalLM", _DECODER | _WINDOWED),
     "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4, "num_hidden_layers": 1}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _DECODER | _SPARSE),
     "gpt2": (
         "GPT2LMHeadModel",
         {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128, "tie_word_embeddings": False},

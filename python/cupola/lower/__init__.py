@@ -8,6 +8,7 @@ from cupola.lower import (  # noqa: F401 (each registers its lowerings)
     creation,
     detection,
     distances,
+    experts,
     fourier,
     indexing,
     matmul,

@@ -22,10 +22,17 @@ class Form:
     input: int
     is_convolution: bool = False
     is_transposed: bool = False  # Whether the weights have the input's channels first.
+    has_experts: bool = False  # Whether they are a stack of such matrices.
 
     def upright(self, weights: torch.Tensor) -> torch.Tensor:
-        """With the result's channels first, and then the input's. It is its own inverse."""
+        """With the result's channels first, those of all experts in turn, and then the input's."""
+        if self.has_experts:
+            return weights.mT.flatten(0, 1)
         return weights.transpose(0, 1) if self.is_transposed else weights
+
+    def restored(self, upright: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """The inverse of that."""
+        return upright.reshape(like.mT.shape).mT if self.has_experts else self.upright(upright)
 
     def axis(self, weights: torch.Tensor) -> int:
         """That of the input's channels, from the end."""

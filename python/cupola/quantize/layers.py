@@ -13,6 +13,7 @@ from cupola.base import formula
 from cupola.base.torch_private import no_autocast
 from cupola.build.build import Prepared
 from cupola.capture.origin import module_path, op_name
+from cupola.lower.experts import GROUPED_PRODUCTS
 from cupola.lower.registry import aten
 from cupola.lower.scheme import Form
 
@@ -40,7 +41,13 @@ _MOST_VECTORS = 16  # With so few rows, a product takes as long as reading its w
 
 def form_of(op: object, args: Sequence[Any]) -> Form | None:
     """None unless the op is a product or a convolution."""
+    if str(op) in GROUPED_PRODUCTS and (_rank(args[0]), _rank(args[1])) == (2, 3):
+        return Form(0, is_transposed=True, has_experts=True)
     return _FORMS[_TRANSPOSED[0]] if op in _GENERAL and args[6] else _FORMS.get(op)
+
+
+def _rank(x: fx.Node | torch.Tensor) -> int:
+    return int((x.meta["val"] if isinstance(x, fx.Node) else x).dim())
 
 
 @dataclass(frozen=True)
@@ -123,7 +130,8 @@ def _operands(node: fx.Node, form: Form) -> tuple[Any, Any]:
 
 
 def _is_layer(form: Form, weights: torch.Tensor) -> bool:
-    return weights.is_floating_point() and (form.is_convolution or weights.dim() == 2)
+    has_rank = form.is_convolution or form.has_experts or weights.dim() == 2
+    return weights.is_floating_point() and has_rank
 
 
 def _why_not(form: Form, x: fx.Node, w: fx.Node, constants: "_Constants") -> str | None:
@@ -145,6 +153,8 @@ def _why_not(form: Form, x: fx.Node, w: fx.Node, constants: "_Constants") -> str
 def _bound(prepared: Prepared, form: Form, x: fx.Node, weights: list[torch.Tensor]) -> str | None:
     if form.is_convolution:
         return None
+    if form.has_experts:
+        return "it has experts, so only its weights gain"
     sizes, rows = prepared.sizes, x.meta["val"].shape[:-1]
     if all(map(sizes.knows, rows)):
         usual = (formula.evaluate(sizes.formula_of(size), sizes.usual) for size in rows)

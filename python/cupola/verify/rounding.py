@@ -12,6 +12,7 @@ from torch import nn
 
 from cupola.base.float8 import FLOAT8
 from cupola.base.torch_private import OpOverload, TorchDispatchMode, pytree, schema_of
+from cupola.lower.experts import GROUPED_PRODUCTS
 from cupola.options import TF32
 
 _MATMULS = {"addbmm", "addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm", "tensordot"}
@@ -129,6 +130,7 @@ class Shaken(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if (
             is_product
             or name.startswith(_NARROW_PRODUCTS)
+            or str(op) in GROUPED_PRODUCTS
             or name == "scaled_dot_product_attention"
         ):
             if self._narrow:  # A fourth operand would be a mask or a setting.

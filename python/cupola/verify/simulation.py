@@ -101,7 +101,7 @@ def _quantized_arguments(scheme: Scheme, node: fx.Node, args: Any) -> Any:
             w = rounded_weights(
                 form.upright(args[index]), choice.weights, choice.group, choice.smoothing
             )
-            args = (*args[:index], form.upright(w), *args[index + 1 :])
+            args = (*args[:index], form.restored(w, args[index]), *args[index + 1 :])
     return args
 
 

@@ -10,7 +10,7 @@ Step generic_step(const Graph& graph, const Problem& problem, Sources& sources);
 
 /// These run a float anchor alone, and leave the work around it to generic steps.
 extern const Tactic kMatmul, kConvolution, kAttention, kNms, kRoiAlign;
-extern const Tactic kRecurrence, kFourier;
+extern const Tactic kRecurrence, kFourier, kRouted;
 /// These take any dtype.
 extern const Tactic kScan, kSort, kSearch;
 extern const Tactic kBag;

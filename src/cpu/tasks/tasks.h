@@ -17,6 +17,11 @@ std::shared_ptr<const Task> prepare_program(const Json& parameters, const Bindin
 /// one of the last two of b.
 std::shared_ptr<const Task> prepare_matmul(const Json& parameters, const Bindings& sizes);
 
+/// "cpu.routed": the IR's op. The operands are its own, the result and the fault flag. Has `dtype`,
+/// the number of `rows`, and the shape `stack` and `strides` of the matrices, whose rows or columns
+/// are contiguous. All else is dense.
+std::shared_ptr<const Task> prepare_routed(const Json& parameters, const Bindings& sizes);
+
 /// "cpu.convolution": the IR's op on dense operands x, filter and result. Has `dtype`, the shapes
 /// `input`, `filter` and `output`, and `strides`, `padding`, `dilations` and `groups`.
 std::shared_ptr<const Task> prepare_convolution(const Json& parameters, const Bindings& sizes);
