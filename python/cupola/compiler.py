@@ -129,7 +129,9 @@ def compile(
 
         part: Callable[..., CompiledModule] = functools.partial(whole, options=options)
         part = PartCompiler(model, quantizer, part) if quantizer else part
-        made = generator.build(model, inputs, part, is_quantized=quantizer is not None)
+        plain = Options.parse(optimization_level=min(options.level, 2), target=target)
+        plainly = functools.partial(whole, options=plain, verify=False, quantizer=None)
+        made = generator.build(model, inputs, part, plainly, is_quantized=quantizer is not None)
         made.report = replace(made.report, build_seconds=time.perf_counter() - start)
         return cast(CompiledModule, made)
     try:

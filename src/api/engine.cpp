@@ -59,11 +59,14 @@ Engine Engine::load(const std::filesystem::path& path, const std::string& device
 
   const auto state = std::make_shared<State>();
   explain_damage("cannot load " + path.string(), [&] {
-    const Json interface = parse_limited(bundle.front.json).at("interface");
+    const Json front = parse_limited(bundle.front.json);
+    const Json& interface = front.at("interface");
     Json cases = interface.value("cases", Json::array());
     if (cases.empty()) cases.push_back(interface);
-    require<Error>(cases.size() == bundle.engines.size(), "it has {} engines for {} cases",
-                   bundle.engines.size(), cases.size());
+    // Those after a language model's step choose tokens for Python's generate().
+    const size_t engines = bundle.engines.size();
+    require<Error>(front.contains("generation") ? cases.size() <= engines : cases.size() == engines,
+                   "it has {} engines for {} cases", engines, cases.size());
     for (size_t i = 0; i < cases.size(); ++i)
       state->cases.emplace_back(bundle.engines[i], cases[i]);
     state->inputs = state->cases[0].inputs;

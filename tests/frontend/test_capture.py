@@ -198,17 +198,20 @@ def test_another_reference_to_a_buffer_that_is_assigned():
         build(model, [x, "first"])
 
 
-def test_transformers_wrapper_with_a_static_cache(device):
+@pytest.mark.parametrize("wrapper", ["WithStaticCache", "ForDecoderOnlyLM"])
+def test_transformers_wrapper_with_a_static_cache(device, wrapper):
     transformers = pytest.importorskip("transformers")
-    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+    from transformers.integrations import executorch
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
     decoder = transformers.LlamaForCausalLM(config).eval().to(device)
     decoder.generation_config.cache_implementation = "static"
-    model = TorchExportableModuleWithStaticCache(decoder, 1, 8, device)
+    model = getattr(executorch, f"TorchExportableModule{wrapper}")(decoder, 1, 8, device)
     ids, positions = torch.randint(20, (1, 3), device=device), torch.arange(3, device=device)
     calls = [{"input_ids": ids[:, [i]], "cache_position": positions[[i]]} for i in range(3)]
+    if wrapper == "ForDecoderOnlyLM":  # Its own forward drops the position, and fails in eager.
+        model = model.export(**calls[0])
     compiled = build(model, [], calls[0], precision="fp32")
     with torch.no_grad():
         expected = decoder(ids, use_cache=False).logits

@@ -27,10 +27,11 @@ LIMITS = cupola.Generation(max_batch=4, max_length=100)
 
 @functools.cache
 def compiled(name, device):
+    """Llama has the engines that choose tokens on any device."""
     model = tiny(name).to(device)
     options = {"optimization_level": 0, "verify": name in ("llama", "t5"), "precision": "fp32"}
-    with warnings.catch_warnings(action="ignore" if name == "mixtral" else "default"):
-        return model, cupola.compile(model, LIMITS, fallback=name == "mixtral", **options)
+    with mock.patch("cupola.build.generator._gains_by_choosing", return_value=name == "llama"):
+        return model, cupola.compile(model, LIMITS, fallback=False, **options)
 
 
 class Scores(list):
@@ -50,12 +51,14 @@ def assert_same(model, fast, request, **options):
         tokens.append(each.generate(**request, **given))
     assert torch.equal(*tokens)
     torch.testing.assert_close(*seen, rtol=2e-3, atol=2e-3)
+    torch.manual_seed(1)  # With no processor of the user's, an engine may choose.
+    assert torch.equal(fast.generate(**request, **{"max_new_tokens": 12} | options), tokens[0])
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_tokens_are_eager_s(name, device):
     model, fast = compiled(name, device)
-    for lengths in ([1], [9, 2, 5], [60, 3]):  # The last outgrows the first cache, and any window.
+    for lengths in ([1], [9, 2, 5], [60, 3]):  # The last outgrows any window.
         assert_same(model, fast, prompts(model, *lengths))
 
 
@@ -67,6 +70,7 @@ def test_greedy_tokens_are_eager_s(name, device):
         {"num_beams": 2},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
         {"eos_token_id": list(range(10, 25))},
+        {"eos_token_id": list(range(10, 25)), "min_new_tokens": 5, "do_sample": True},
         {"use_cache": False},
         {"cache_implementation": "static", "disable_compile": True},
     ],
@@ -127,6 +131,37 @@ def test_a_streamer_and_a_stopping_rule_see_what_they_would(device):
     assert len(streamers[1]) == 7
 
 
+def test_an_engine_chooses_and_a_streamer_sees_the_padding(device):
+    (model, fast), streamers = compiled("llama", device), (Streamer(), Streamer())
+    options = {"do_sample": True, "top_p": 0.9, "eos_token_id": list(range(10, 25))}
+    for each, streamer in zip((model, fast), streamers, strict=True):
+        torch.manual_seed(2)
+        with mock.patch("cupola.generation.choice.in_pytorch", side_effect=AssertionError):
+            each.generate(**prompts(model, 3, 4, 5), streamer=streamer, **options)
+    assert streamers[0] == streamers[1]
+    assert 0 in streamers[1][-2]
+
+
+def test_sampling_from_nan_is_an_error(device):
+    model, fast = compiled("llama", device)
+    broken, weights = pickle.loads(pickle.dumps(fast)), model.state_dict()
+    broken.refit(weights | {"lm_head.weight": weights["lm_head.weight"] * torch.nan})
+    with pytest.raises(RuntimeError, match="NaN"):
+        broken.generate(**prompts(model, 3), do_sample=True)
+
+
+def test_the_cache_grows_within_a_request(device, monkeypatch):
+    monkeypatch.setattr("cupola.generation.decoding._RESERVED_CAPACITY", 64)
+    model, fast = compiled("llama", device)
+    assert_same(model, fast, prompts(model, 60, 3))
+
+
+def test_experts_keep_the_form_that_the_model_had(device):
+    assert compiled("mixtral", device)[0].get_experts_implementation() == (
+        tiny("mixtral").get_experts_implementation()
+    )
+
+
 @pytest.mark.parametrize(
     ("lengths", "options", "message"),
     [
@@ -163,7 +198,7 @@ def test_threads_see_only_their_own_requests(device):
         assert torch.equal(result, model.generate(**request, max_new_tokens=6))
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "t5"])
 def test_it_saves_pickles_and_refits(name, device):
     (model, fast), file = compiled(name, device), io.BytesIO()
     cupola.save(fast, file)

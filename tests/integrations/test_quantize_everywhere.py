@@ -107,7 +107,9 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     assert main([*command, "--calibration", "real inputs.npy"]) == 2
 
 
-@pytest.mark.parametrize(("name", "mode"), [("llama", "int8"), ("t5", "int8-weights")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("llama", "int8"), ("mixtral", "int8-weights"), ("t5", "int8-weights")]
+)
 def test_generation_holds_its_narrow_weights_once(name, mode, device):
     model = tiny(name).to(device)
     calls = [prompts(model, 20 + length, 9) for length in range(4)]

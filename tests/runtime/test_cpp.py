@@ -253,8 +253,10 @@ def test_sizes_that_depend_on_data_are_learnt_after_the_call(call, device):
     assert re.match(r"InputError: the model asserts \(u0 <= 4\)", call(compiled, [x]))
 
 
-def test_the_example_generates_eager_s_tokens(programs, run, tmp_path, device):
+def test_the_example_generates_eager_s_tokens(programs, run, tmp_path, device, monkeypatch):
+    """The file also has the engines that choose tokens for Python, as a GPU's does."""
     pytest.importorskip("transformers")
+    monkeypatch.setattr("cupola.build.generator._gains_by_choosing", lambda _: True)
     model, path = tiny("gpt2").to(device), tmp_path / "model.cupola"
     cupola.save(build(model, cupola.Generation(), precision="fp32"), path)
     done = run(programs / "example" / "generate", path, "6", "5", "9", "11")

@@ -17,5 +17,10 @@ def is_users(cache: object) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
+def can_choose_experts(model: Any) -> bool:
+    """Whether it has experts that `set_experts_implementation` applies to."""
+    return bool(model._can_set_experts_implementation())
+
+
 def use_plain_attention(config: Any) -> None:
     config._attn_implementation = "eager"

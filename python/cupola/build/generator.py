@@ -19,7 +19,7 @@ from cupola.capture.inputs import Arguments
 from cupola.capture.isolation import trial_run
 from cupola.capture.refusals import brief
 from cupola.errors import InputError, UnsupportedError
-from cupola.generation import caches, saved
+from cupola.generation import caches, choice, saved
 from cupola.generation.decoding import Layout
 from cupola.generation.generator import CompiledGenerator
 from cupola.module import CompiledModule
@@ -34,9 +34,17 @@ _USUAL_PROMPT, _USUAL_CAPACITY, _USUAL_SOURCE = 256, 512, 64
 
 
 def build(
-    model: Any, limits: Generation, compile: Compile, *, is_quantized: bool
+    model: Any,
+    limits: Generation,
+    compile: Compile,
+    compile_plainly: Compile,
+    *,
+    is_quantized: bool,
 ) -> CompiledGenerator:
-    """`compile` takes a module, its arguments, its keywords and `dynamic_shapes`."""
+    """`compile` takes a module, its arguments, its keywords and `dynamic_shapes`.
+
+    So does `compile_plainly`, which has none of the options that say how to compute the model.
+    """
     if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
         raise InputError(
             "a Generation is for a transformers model that has generate(), not a "
@@ -46,7 +54,7 @@ def build(
     try:
         with trial_run(model, model.device):
             source = _source_for(model, max_length)
-            layout = _probe(model, limits.max_batch, max_length, source)
+            layout, logits = _probe(model, limits.max_batch, max_length, source)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise _refusal(model, f"a trial step fails ({brief(error)})") from error
 
@@ -66,14 +74,24 @@ def build(
     of_prompt = functools.cache(lambda: compile(step, (), *case(_USUAL_PROMPT, 2, max_length)))
     if is_quantized:  # The error on prompts decides what becomes of the weights that both share.
         of_prompt()
-    joint = Joint(compile(step, (), *case(1, 1, 1)))
+    # One token needs no sort by expert, but only grouped products are quantised.
+    of_token = step if is_quantized else Step(model, experts="batched_mm")
+    joint = Joint(compile(of_token, (), *case(1, 1, 1)))
     joint.add(of_prompt())
     of_prompt.cache_clear()
     given, shapes = case(1, 1, max_length)
     modules = {"step": joint.module(Declared.of(step, Arguments((), given, []), shapes)), **modules}
+    if _gains_by_choosing(modules["step"]):
+        for name, (module, inputs) in choice.examples(logits).items():
+            modules[name] = compile_plainly(module, inputs, None, dims.of_choice(inputs))
     return CompiledGenerator(
         saved.Description.of(model), saved.forward_for(type(model), modules, layout)
     )
+
+
+def _gains_by_choosing(step: CompiledModule) -> bool:
+    """On the CPU, the choice of a token is little beside a step."""
+    return step.report.target.architecture != "cpu"
 
 
 def _max_length(model: Any, limits: Generation) -> int:
@@ -105,8 +123,13 @@ def _source_for(model: Any, max_length: int) -> dict[str, Any]:
     return {"inputs": inputs, "hidden": hidden, "hidden_mask": mask, "cross": cross}
 
 
-def _probe(model: Any, max_batch: int, max_length: int, source: dict[str, Any]) -> Layout:
-    """Runs the model on its own kind of cache, and checks that `Step` does as it does."""
+def _probe(
+    model: Any, max_batch: int, max_length: int, source: dict[str, Any]
+) -> tuple[Layout, Tensor]:
+    """Runs the model on its own kind of cache, and checks that `Step` does as it does.
+
+    The tensor is the logits of one token.
+    """
     step, tokens = Step(model), _some_tokens(4, model.device)
     source = {name: value for name, value in source.items() if name != "inputs"}
     own: Any = transformers.DynamicCache(config=model.config)
@@ -136,7 +159,7 @@ def _probe(model: Any, max_batch: int, max_length: int, source: dict[str, Any]) 
             "call model.eval() first" if model.training else "a cache of fixed size changes them"
         )
         raise _refusal(model, f"two runs give different logits: {cause}")
-    return layout
+    return layout, logits
 
 
 def _some_tokens(count: int, device: torch.device) -> Tensor:
@@ -163,6 +186,9 @@ class _Dims:
 
     def of_source(self, inputs: list[Tensor]) -> list[Any]:
         return [{0: self._batch, 1: self._source} for _ in inputs]
+
+    def of_choice(self, inputs: list[Tensor]) -> list[Any]:
+        return [{0: self._batch} if x.dim() == 3 else None for x in inputs]
 
     def of_step(self, given: dict[str, Any], least: int, most: int) -> dict[str, Any]:
         """For a step of `least` to `most` tokens."""

@@ -1,6 +1,8 @@
 """The parts of a transformers model's generation, each as a module on plain tensors."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from transformers.cache_utils import EncoderDecoderCache, StaticCache, StaticLay
 from transformers.modeling_outputs import BaseModelOutput
 
 from cupola.base.torch_private import MODULE_TABLES, assume
+from cupola.base.transformers_private import can_choose_experts
 from cupola.generation import caches
 
 
@@ -60,8 +63,13 @@ class Step(_Part):
     """Adds tokens to a cache that holds `length` of them, and gives their logits or the last one's.
 
     `attention_mask` has a column for each place in the cache. A layer with a sliding window keeps
-    every token too, as its mask hides the early ones.
+    every token too, as its mask hides the early ones. A mixture of experts is traced in the form
+    that transformers calls `experts`, whichever it runs in.
     """
+
+    def __init__(self, model: Any, experts: str = "grouped_mm") -> None:
+        super().__init__(model)
+        self._experts = experts
 
     def forward(
         self,
@@ -82,9 +90,19 @@ class Step(_Part):
             filled.layers = caches.layers_of(cross)
             whole = EncoderDecoderCache(whole, filled)
         given = {"attention_mask": attention_mask, "position_ids": position_ids}
-        logits = self.decode(whole, hidden, hidden_mask, input_ids=input_ids, **given)
+        with _traced_experts(self._whole, self._experts):
+            logits = self.decode(whole, hidden, hidden_mask, input_ids=input_ids, **given)
         length += input_ids.shape[1]
         return logits
+
+
+@contextlib.contextmanager
+def _traced_experts(model: Any, form: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if torch.compiler.is_exporting() and can_choose_experts(model):
+            stack.callback(model.set_experts_implementation, model.get_experts_implementation())
+            model.set_experts_implementation(form)
+        yield
 
 
 def _layer(keys: Tensor, values: Tensor, length: Tensor) -> Any:

@@ -10,6 +10,8 @@ from cupola.errors import InputError
 from cupola.module import CompiledModule
 
 LEAST_CAPACITY = 64
+# A new capacity keeps the host from a GPU for about a step. From here on, that is rare enough.
+_RESERVED_CAPACITY = 1024
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Layout:
             )
 
     def capacity_for(self, length: int) -> int:
-        """A step's attention reads all of the cache, so that doubles as it fills."""
+        """Few capacities occur, as each has a CUDA graph of its own."""
         return min(max(1 << (length - 1).bit_length(), LEAST_CAPACITY), self.max_length)
 
     def empty_cache(self, batch: int, capacity: int, device: torch.device) -> list[Tensor]:
@@ -71,7 +73,12 @@ class Decoding:
         self._step, self._layout, self._device = step, layout, device
         self._length = torch.zeros((), dtype=torch.int64, device=device)
         self._visible = torch.ones(batch, 0, dtype=torch.bool, device=device)
-        self._positions = torch.zeros(batch, 1, dtype=torch.int64, device=device)
+        self._position = torch.zeros(batch, 1, dtype=torch.int64, device=device)  # The last.
+
+    def expect(self, longest: int) -> None:
+        """Makes room ahead on a GPU, where a step's time follows the filled length."""
+        if self._device.type == "cuda":
+            self._reserve(min(longest, _RESERVED_CAPACITY))
 
     def resume(self, past: Sequence[Tensor], length: int) -> None:
         """Goes on from `length` tokens. A layer with a window may have only the last of them."""
@@ -97,6 +104,7 @@ class Decoding:
         if positions is None:
             positions = torch.arange(self.length, self.length + count, device=self._device)
         positions = positions.to(self._device, torch.int64).expand(batch, count)
+        self._position.copy_(positions[:, -1:])
         singly = min(kept, count) - 1 if self._layout.keeps_last_only else 0
         lengths = [count - singly, *[1] * singly]
         pieces = zip(
@@ -105,9 +113,9 @@ class Decoding:
         return torch.cat([self._run(*each) for each in pieces], 1)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token for each sequence."""
+        """The logits after one more column of tokens."""
         self._reserve(self.length + 1)
-        return self._run(tokens[:, None], self._positions[:, -1:] + 1)
+        return self._run(tokens, self._position.add_(1))
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         tokens = tokens.to(self._device, torch.int64)
@@ -115,7 +123,6 @@ class Decoding:
             tokens, self._visible, positions, self._length, self.cache, **self.source
         )
         self.length += tokens.shape[1]
-        self._positions = positions
         return logits
 
     def _reserve(self, length: int) -> None:

@@ -21,7 +21,8 @@ class Forward:
     """Takes the arguments of each by name.
 
     Attributes:
-        modules: The "step", and for an encoder-decoder also "encode" and "cross".
+        modules: The "step", and for an encoder-decoder also "encode" and "cross". One that was
+            built for a GPU has the "greedy" and "sample" of `choice`.
         source: The name of the encoder's input.
         keyword: The name of the cache.
     """
@@ -64,8 +65,10 @@ class Forward:
         result = output(logits=logits, **{self.keyword: cache})
         return result.to_tuple() if given.get("return_dict") is False else result
 
-    def decode(self, given: Mapping[str, Any], cache: Any = None) -> tuple[Decoding, Tensor]:
-        """Feeds the decoder's tokens, after those that `cache` holds."""
+    def decode(
+        self, given: Mapping[str, Any], cache: Any = None, longest: int = 0
+    ) -> tuple[Decoding, Tensor]:
+        """Feeds the decoder's tokens, after those that `cache` holds. All may reach `longest`."""
         names = [self.prefix + name for name in ("input_ids", "attention_mask", "position_ids")]
         _refuse_others(given, *names, self.source, "attention_mask", "encoder_outputs")
         tokens, mask, positions = map(given.get, names)
@@ -75,6 +78,7 @@ class Forward:
         if not isinstance(kept, int):
             raise UnsupportedError("a compiled model takes only a number as 'logits_to_keep'")
         decoding = caches.decoding_behind(cache) or self._decoding(len(tokens), given, cache)
+        decoding.expect(longest)
         return decoding, decoding.feed(tokens, mask, positions, kept or tokens.shape[1])[:, -kept:]
 
     def _decoding(self, batch: int, given: Mapping[str, Any], cache: Any) -> Decoding:

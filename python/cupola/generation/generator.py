@@ -18,6 +18,7 @@ from cupola.runtime import files
 
 # These say only how the original model is to run fast.
 _HINTS = {"cache_implementation": None, "compile_config": None}
+_WITH_WEIGHTS = ("step", "encode", "cross")
 _ANY_CACHE = (
     None,
     "dynamic",
@@ -89,12 +90,12 @@ class CompiledGenerator(nn.Module):
     def refit(self, state_dict: Mapping[str, Any]) -> None:
         """As a `CompiledModule`'s, between requests."""
         with self._turn:
-            modules = self._forward.modules
+            modules = {x: y for x, y in self._forward.modules.items() if x in _WITH_WEIGHTS}
             if len(modules) > 1:  # One may refuse what another has taken.
                 modules = copy.deepcopy(modules)
             for module in modules.values():
                 module.refit(state_dict)
-            self._forward.modules = modules
+            self._forward.modules |= modules
 
     def _check_limits(
         self, inputs: Any, kwargs: Mapping[str, Any], setting: Callable[[str], Any]

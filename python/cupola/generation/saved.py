@@ -57,7 +57,7 @@ def bundle_of(description: Description, forward: Forward) -> _core.Bundle:
         engines += bundle.engines
         tensors |= {f"{name}:{key}": tensor for key, tensor in bundle.tensors.items()}
     in_pytorch = [each.op for each in forward.modules["step"].report.fallbacks]
-    in_pytorch += ["the passing of an encoder's results to its decoder"] * bool(bundles)
+    in_pytorch += ["the passing of an encoder's results to its decoder"] * bool(forward.prefix)
     front = json.dumps(json.loads(step.front) | {"generation": generation})
     return _core.Bundle(engines, front, tensors, list(dict.fromkeys(in_pytorch)))
 

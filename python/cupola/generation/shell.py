@@ -13,7 +13,7 @@ from transformers import GenerationMixin
 
 from cupola.base import transformers_private
 from cupola.base.transformers_private import BETWEEN_STEPS, SAMPLE
-from cupola.generation import loop
+from cupola.generation import choice, loop
 from cupola.generation.forward import Forward, cache_in
 
 
@@ -66,11 +66,16 @@ def _sample(
         given = input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
         return getattr(GenerationMixin, SAMPLE)(shell, *given, **model_kwargs)
     forward.layout.check(len(input_ids), stopping_criteria.max_length)
-    first = shell.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **model_kwargs)
-    decoding, logits = forward.decode(first)
     has_end = any(hasattr(each, "eos_token_id") for each in stopping_criteria)
     padding = transformers_private.padding_of(config) if has_end else None
-    return loop.extend(
-        *(input_ids, logits, decoding, logits_processor, stopping_criteria),
-        *(padding, bool(config.do_sample), streamer),
-    )
+    samples, engines = bool(config.do_sample), forward.modules
+    if input_ids.device != forward.device:  # A seed then stands for the host's random numbers.
+        engines = {}
+    choose = choice.on_engine(engines, logits_processor, samples)
+    text = loop.Text(input_ids, stopping_criteria, padding, reads_length_only=choose is not None)
+
+    first = shell.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **model_kwargs)
+    decoding, logits = forward.decode(first, longest=text.max_length)
+    choose = choose or choice.in_pytorch(logits_processor, samples)
+    loop.extend(text, logits[:, -1:], decoding, choose, streamer)
+    return text.sequences.to(input_ids.device)
