@@ -46,6 +46,7 @@ def contents() -> dict[Path, str]:
         "cpu": _cpu,
         "backend": _backend,
         "attention": _attention,
+        "generation": _generation,
         "layers": _layers,
         "bandwidth": _bandwidth,
         "others": _others,
@@ -121,6 +122,30 @@ def _attention() -> str:
         for case in _read("attention")["cases"]
     ]
     return markdown(["µs a call", *columns.values()], rows)
+
+
+def _generation() -> str:
+    if not (RESULTS / "generation.json").exists():
+        return "No results are recorded."
+    record = _read("generation")
+    steps = (
+        [f"A step at position 256 with a capacity of {int(capacity):,}, µs", microseconds(time)]
+        for capacity, time in record["step_us"].items()
+    )
+    requests = {"greedy": "Greedy", "sampled": "Sampled", "growing": "Greedy, as the cache grows"}
+    rates = (
+        [f"{title}: share of the step's rate", f"{record['rate'][name]:.2f}"]
+        for name, title in requests.items()
+    )
+    memory = record["memory_mib"]
+    rows = [
+        *steps,
+        ["Attention on a full cache: share of a copy's rate", f"{record['attention_share']:.2f}"],
+        *rates,
+        ["Memory, MiB", f"{memory['used']:,.0f}"],
+        ["Memory, over that of the weights and the cache", f"{memory['ratio']:.2f}"],
+    ]
+    return markdown([record["device"], f"{record['layers']} layers"], rows)
 
 
 def _layers() -> str:
