@@ -32,6 +32,7 @@ const Backend& backend() {
       kNormedProduct,
       kTwoProducts,
       kThreeProducts,
+      kGatedProduct,
       kSummedProducts,
       kRelayedProduct,
       kRelayedSum,

@@ -191,6 +191,8 @@ std::string Epilogue::print(Instantiation& text, std::string_view name,
       }
     };
     out.line("static constexpr int kWidth = {};", width);
+    if (std::ranges::any_of(supplied_, [](const auto& each) { return each.second == kPartners; }))
+      out.line("static constexpr bool kHasPartner = true;");
     for (const Constant& constant : constants) out.line("{};", constant.text);
     for (int i : packed_) out.line("Run<{}, {}> packed{};", program.code[i].dtype, width, i);
     for (int i : own) {

@@ -28,6 +28,7 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
   using Index = typename Config::Index;
   constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kSplit = Config::kSplit;
   constexpr int kStages = Config::kStages, kAhead = Config::kAhead, kBurst = Config::kBurst;
+  constexpr int kLayers = kLayersOf<Epilogue>, kTileResults = kColumns / kLayers;
   static_assert(kBurst <= kAhead && kStages % kBurst == 0);
 
   using Math = Choose<Config::kWarpgroups, WarpgroupMath<Config>, WarpMath<Config>>;
@@ -39,16 +40,17 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
   const int rank = number % kSplit;
   const auto [down, slice] =
       cell_at<Config::kBand>(number / kSplit, {u32(sizes.batches * tiles_over(sizes.rows, kRows)),
-                                               u32(tiles_over(sizes.columns, kColumns))});
+                                               u32(tiles_over(sizes.columns, kTileResults))});
   Tile tile(1, sizes.rows, down);
-  const Index batch = tile.image, column = Index(slice) * kColumns;
+  const Index batch = tile.image, column = Index(slice) * kTileResults;
   tile.image = 0;
 
   const Index steps = tiles_over(sizes.chunks, kStepChunks * kSplit);
   const Index first_chunk = rank * steps * kStepChunks;
   const Loader<Config, Left, kRows, false> lefts(left, batch, tile.x, sizes.rows, first_chunk,
                                                  sizes.chunks);
-  const Loader<Config, Right, kColumns, true> rights(right, batch, column, sizes.columns,
+  const Index right_rows = kLayers == 1 ? sizes.columns : (Index(slice) + 1) * kColumns;
+  const Loader<Config, Right, kColumns, true> rights(right, batch, kLayers * column, right_rows,
                                                      first_chunk, sizes.chunks);
   constexpr int kPrefetched = Right::kIsWeight && !kCopiesAreHeld ? kStages : 0;
   const auto fetch = [&](Index step) {

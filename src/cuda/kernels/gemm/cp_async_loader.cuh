@@ -7,6 +7,25 @@
 
 namespace cp_async {
 
+/// Two factors in memory, of `rows` each, as one that takes kRun rows of each in turn.
+template <class Index, int kRun, class First, class Second>
+struct Partners {
+  static constexpr bool kInMemory = true, kAlongRows = First::kAlongRows;
+  static constexpr bool kIsWeight = First::kIsWeight, kReadOnce = First::kReadOnce;
+
+  First first;
+  Second second;
+  Index rows;
+
+  CUPOLA_DEVICE Located locate(Index batch, Index row, Index chunk) const {
+    const Index run = quotient<Index>(row, kRun), own = row - (run + 1) / 2 * kRun;
+    const Located a = first.locate(batch, own, chunk), b = second.locate(batch, own, chunk);
+    const bool is_first = run % 2 == 0;
+    return {is_first ? a.address : b.address,
+            bool((own < rows) & (is_first ? a.is_inside : b.is_inside))};
+  }
+};
+
 /// A thread's part in filling stages from a factor, which is a printed functor with either
 ///   Located locate(batch, row, chunk), if kInMemory, and the chunk is copied asynchronously; or
 ///   void compute(batch, row, chunk, values), which may do any scalar work.

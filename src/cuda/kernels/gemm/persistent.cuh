@@ -79,9 +79,11 @@ class Block {
   CUPOLA_DEVICE void copy_weights(u32 stage, int step, const Place& tile, const Barrier& landed) {
     const int at[] = {step * kStepChannels<typename Config::Atom::Right>, 0, 0, 0,
                       int(u32(tile.column) / Layer::kPanelColumns)};
-    const SharedAddress to = shared_address(&shared_.right[stage]);
-    kForPair ? layer_.filter.copy_to_pair(to, at, landed)
-             : layer_.filter.template copy<false>(to, at, landed);
+    CUPOLA_UNROLL for (int i = 0; i < Layer::kLayers; ++i) {
+      const TensorMap& map = i == 0 ? layer_.filter : *layer_.partner;
+      const SharedAddress to = shared_address(&shared_.right[stage].at[i * Config::kColumns]);
+      kForPair ? map.copy_to_pair(to, at, landed) : map.copy<false>(to, at, landed);
+    }
   }
 
   CUPOLA_DEVICE void fetch_weights_once() {
@@ -159,9 +161,9 @@ class Block {
           tap / kAlong.taps * kDown.dilation * kPatchWidth + tap % kAlong.taps * kAlong.dilation;
       CUPOLA_UNROLL for (int chunk = 0; chunk < kStepChunks; chunk += 2) {
         CUPOLA_UNROLL for (int i = 0; i < Config::kConsumerRows / kWarpgroupRows; ++i) {
-          Config::wgmma(sums + i * Config::kColumns / kMmaColumns,
+          Config::wgmma(sums + i * Layer::kSumColumns / kMmaColumns,
                         left + (row + 8 * i * kGroupRows) * kStepChunks + chunk,
-                        right + tap * kSteps * Config::kColumns * kStepChunks + chunk);
+                        right + tap * kSteps * Layer::kSumColumns * kStepChunks + chunk);
         }
       }
     }

@@ -12,15 +12,18 @@ namespace persistent {
 /// A product's weights, as in gemm/tma.cuh but interleaved by panels, and what follows its sums.
 /// The epilogue is on runs of Config::Result, and keeps its first result. Its prefetch() serves
 /// all rows, and comes kPanelsAhead of its use. With kHasResidual it is given a tensor that lies as
-/// the result does, whose panels arrive while the product is summed.
+/// the result does, whose panels arrive while the product is summed. Config::kColumns are those of
+/// a tile of the result, and as many sums of a `partner` may follow the filter's.
 template <class LayerConfig, class LayerEpilogue>
 struct Layer {
   using Config = LayerConfig;
   using Epilogue = LayerEpilogue;
   static constexpr int kPanelColumns = Panel<typename Config::Result, kMmaRows>::kColumns;
+  static constexpr int kLayers = kLayersOf<Epilogue>, kSumColumns = kLayers * Config::kColumns;
 
   Epilogue epilogue;
   const TensorMap &filter, &result, &residual;
+  const TensorMap* partner = nullptr;
 
   CUPOLA_DEVICE void prefetch() const { filter.prefetch(), result.prefetch(), residual.prefetch(); }
 };
@@ -42,7 +45,7 @@ class PanelStore {
   using Buffer = typename Panel::Buffer;
   using Buffers = Buffer[kBuffers];
   using Accumulator = typename Config::Atom::Accumulator;
-  using WarpSums = Accumulator[kDown * Config::kColumns / kMmaColumns];
+  using WarpSums = Accumulator[kDown * Layer::kSumColumns / kMmaColumns];
   /// A lane's part of a panel: two runs in each of two rows.
   using Values = Wide<Result>[2][2][kWidth];
 
@@ -73,7 +76,7 @@ class PanelStore {
       CUPOLA_UNROLL for (int i = 0; i < kDown; ++i) {
         auto& buffer = buffers_[(j * kDown + i) % kBuffers];
         Values values;
-        compute(i, j, &sums[(i * Config::kColumns + j * Layer::kPanelColumns) / kMmaColumns],
+        compute(i, j, &sums[(i * Layer::kSumColumns + j * Layer::kPanelColumns) / kMmaColumns],
                 buffer, values);
         keep(j, values);
         store(panel_at(i, j), values, buffer);
@@ -121,9 +124,10 @@ class PanelStore {
           has_row ? image * sizes_.height * sizes_.width + y * sizes_.y_stride + x * sizes_.x_stride
                   : 0;
       CUPOLA_UNROLL for (int own = 0; own < 2; ++own) {
-        typename Accumulator::Element total[kWidth];
-        CUPOLA_UNROLL for (int e = 0; e < kWidth; ++e) {
-          total[e] = sums[(own * kWidth + e) / 2].at[half][e % 2];
+        typename Accumulator::Element total[Layer::kLayers * kWidth];
+        CUPOLA_UNROLL for (int e = 0; e < Layer::kLayers * kWidth; ++e) {
+          const int first = e / kWidth * Config::kColumns / kMmaColumns;
+          total[e] = sums[first + (own * kWidth + e % kWidth) / 2].at[half][e % 2];
         }
         if constexpr (Config::kHasResidual) {
           load_widened(values[half][own], run_in(buffer, half, own), true);

@@ -46,6 +46,7 @@ class Block {
   using Index = typename Config::Index;
   using Patch = Layout<Config>;
   static constexpr int kColumns = Config::kColumns, kSplit = Config::kSplit;
+  static constexpr int kLayers = kLayersOf<Epilogue>, kTileResults = kColumns / kLayers;
   static constexpr int kStages = Config::kStages, kStepBytes = Config::kStepBytes;
   static constexpr int kStepChannels = kStepBytes / sizeof(typename Config::Element);
   static constexpr int kSteps = (Config::kChannels + kStepChannels - 1) / kStepChannels;
@@ -70,9 +71,10 @@ class Block {
                                     : op::min(kStepsEach, kSteps - rank_ * kStepsEach)) {}
 
   /// `image` has the axes (channel, x, y, image). `filter` has (tap and channel) and four for the
-  /// output channel, which put those in the order of interleave().
+  /// output channel, which put those in the order of interleave(). So has the epilogue's `partner`,
+  /// and the boxes of both are then half of a warp's columns.
   CUPOLA_DEVICE void run(const TensorMap& image, const TensorMap& filter, const Epilogue& epilogue,
-                         const Norm& norm, Trigger trigger) {
+                         const Norm& norm, Trigger trigger, const TensorMap* partner = nullptr) {
     const Pipeline<Config> pipeline;
     const auto init = [&] {
       shared_.ring.init(2, kWraps ? kReaders : 0);
@@ -85,12 +87,12 @@ class Block {
           kReaders == kWarps || pipeline.warp() < kWarps ? multiply(epilogue, trigger)
                                                          : take_moments(norm);
         },
-        [&] { fetch_filter(filter); }, [&] { fetch_patch(image); });
+        [&] { fetch_filter(filter, partner); }, [&] { fetch_patch(image); });
     if (kSplit > 1 && pipeline.warp() >= kReaders) __syncwarp(), wait_for_cluster();
   }
 
  private:
-  static constexpr int kSlices = (Config::kResultColumns + kColumns - 1) / kColumns;
+  static constexpr int kSlices = (Config::kResultColumns + kTileResults - 1) / kTileResults;
 
   CUPOLA_DEVICE int channel_at(int step) const {
     return (rank_ * kStepsEach + step) * kStepChannels;
@@ -108,13 +110,19 @@ class Block {
     }
   }
 
-  CUPOLA_DEVICE void fetch_filter(const TensorMap& filter) {
+  CUPOLA_DEVICE void fetch_filter(const TensorMap& filter, const TensorMap* partner) {
+    constexpr int kBoxes = kLayers == 1 ? 1 : 2 * Config::kColumnGroups, kBox = kColumns / kBoxes;
     feed<Source::weights, sizeof(Shared::filter[0])>(
         [&](u32 stage, int step, const Barrier& landed) {
           CUPOLA_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
             const int depth = tap * kSteps * kStepChannels + channel_at(step);
-            filter.copy<Config::kReadOnce>(shared_address(shared_.filter[stage][tap]),
-                                           {depth, 0, 0, 0, int(slice_ * (kColumns / 16))}, landed);
+            CUPOLA_UNROLL for (int box = 0; box < kBoxes; ++box) {
+              const TensorMap& map = box % 2 == 0 ? filter : *partner;
+              const int sixteens = slice_ * (kTileResults / 16) + box / 2 * (kBox / 16);
+              map.copy<Config::kReadOnce>(
+                  shared_address(shared_.filter[stage][tap]) + box * kBox * kStepBytes,
+                  {depth, 0, 0, 0, sixteens}, landed);
+            }
           }
         });
   }
@@ -138,8 +146,9 @@ class Block {
     WarpSums sums{
         int(down * kWarpgroupRows + threadIdx.x / 32 % 4 * kMmaRows),
         int(warpgroup / Config::kRowGroups % Config::kColumnGroups * 8 * WarpSums::kAcross), 0};
-    Results results(epilogue, {tile_, 0, Index(slice_ * kColumns), Config::kResultColumns, rank_},
-                    sums, shared_);
+    Results results(epilogue,
+                    {tile_, 0, Index(slice_ * kTileResults), Config::kResultColumns, rank_}, sums,
+                    shared_);
 
     const u64 left = describe_matrix<kStepBytes, Patch::kGroupBytes>(shared_address(shared_.patch) +
                                                                      down * 8 * Patch::kGroupBytes);

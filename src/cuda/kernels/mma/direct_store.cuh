@@ -27,9 +27,12 @@ class DirectStore {
   static constexpr bool kDirect = kParts == 1;
   static constexpr int kOwnedRows = (Tile::kCount + kSplit - 1) / kSplit;
 
-  static constexpr int kWidth = Epilogue::kWidth;
-  static_assert(!kDirect || kWidth <= 4);
-  static constexpr int kRunsInRow = (kDirect ? 2 * WarpSums::kAcross : kColumns) / kWidth;
+  static constexpr int kWidth = Epilogue::kWidth, kLayers = kLayersOf<Epilogue>;
+  /// The columns of the result in a tile, and in a warp's share of it.
+  static constexpr int kTileResults = kColumns / kLayers,
+                       kWarpResults = WarpSums::kAcross * kMmaColumns / kLayers;
+  static_assert((!kDirect || kWidth <= 4) && (kLayers == 1 || kWarpResults % 16 == 0));
+  static constexpr int kRunsInRow = (kDirect ? kWarpResults / 4 : kTileResults) / kWidth;
   static constexpr int kRuns =
       kDirect ? 2 * WarpSums::kDown * kRunsInRow
               : (kOwnedRows * kRunsInRow + Config::kThreads - 1) / Config::kThreads;
@@ -60,7 +63,7 @@ class DirectStore {
         place_(place),
         corner_(corner),
         shared_(shared),
-        first_(kept(kDirect ? corner.column_of(0) : threadIdx.x)) {
+        first_(kept(kDirect ? corner.column / kLayers + 2 * fragment_column() : threadIdx.x)) {
     CUPOLA_UNROLL for (int i = 0; i < kKeptLines; ++i) {
       const Line line = find_line(i);
       lines_[i] = {kept(line.pixel), kept(line.row)};
@@ -87,8 +90,12 @@ class DirectStore {
       if constexpr (!kLoadsEarly) prefetch(first), load(first);
       for_runs(first, [&](Epilogue& epilogue, int number, const TileSpot& spot) {
         if (!spot.is_inside) return;
-        const Run<Sum, kWidth> total = sum(sums, number, spot);
-        epilogue.finish(place_.batch, spot.row, spot.run, total.at, moments[spot.pixel]);
+        Sum totals[kLayers * kWidth];
+        CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
+          const Run<Sum, kWidth> total = sum(sums, number, spot, layer);
+          CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) totals[layer * kWidth + i] = total.at[i];
+        }
+        epilogue.finish(place_.batch, spot.row, spot.run, totals, moments[spot.pixel]);
       });
     };
     // Given a count to unroll by, NVRTC 12.6 leaves a loop, and so puts the sums in local memory.
@@ -130,7 +137,7 @@ class DirectStore {
     const u32 column = kDirect ? first_ + own / 4 * 16 + own % 4
                                : (number * Config::kThreads + first_) % kRunsInRow * kWidth;
     const Index along = place_.column + column;
-    const bool is_in_row = (place_.columns % kColumns == 0) | (along < place_.columns);
+    const bool is_in_row = (place_.columns % kTileResults == 0) | (along < place_.columns);
     return {pixel, column, op::max<Index>(row, 0), is_in_row ? quotient<Index>(along, kWidth) : 0,
             bool((row >= 0) & is_in_row)};
   }
@@ -186,17 +193,21 @@ class DirectStore {
     }
   }
 
-  CUPOLA_DEVICE Run<Sum, kWidth> sum(const WarpSums& sums, int number, const TileSpot& spot) const {
+  CUPOLA_DEVICE Run<Sum, kWidth> sum(const WarpSums& sums, int number, const TileSpot& spot,
+                                     int layer) const {
     Run<Sum, kWidth> total;
     if constexpr (kDirect) {
       const int along = number % kRunsInRow * kWidth;
-      const Run<Sum, 4> four = sums.four(number / kRunsInRow, along / 4);
+      const Run<Sum, 4> four =
+          sums.four(number / kRunsInRow, along / 4 + layer * kWarpResults / 16);
       CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) total.at[i] = four.at[along % 4 + i];
     } else {
       const u32 row = (number * Config::kThreads + first_) / kRunsInRow;
-      total = load_run<kWidth>(in_inbox(0, row, spot.column));
+      const u32 column =
+          spot.column + (spot.column / kWarpResults * (kLayers - 1) + layer) * kWarpResults;
+      total = load_run<kWidth>(in_inbox(0, row, column));
       CUPOLA_UNROLL for (int part = 1; part < kParts; ++part) {
-        const Run<Sum, kWidth> more = load_run<kWidth>(in_inbox(part, row, spot.column));
+        const Run<Sum, kWidth> more = load_run<kWidth>(in_inbox(part, row, column));
         CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) total.at[i] += more.at[i];
       }
     }

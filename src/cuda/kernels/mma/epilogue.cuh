@@ -16,6 +16,11 @@
 
 #include "core/types.cuh"
 
+/// How many layers' sums a result takes. With a partner, as a gate has, `sums` is a run of each
+/// layer's. A warp's columns are then half the first layer's and half the partner's.
+template <class Epilogue>
+constexpr int kLayersOf = requires { Epilogue::kHasPartner; } ? 2 : 1;
+
 /// For an activation, which is an epilogue that is the same for all rows and keeps its result.
 template <class Activation, class Sum>
 CUPOLA_DEVICE void activate(const Activation& activation, Sum* sums) {

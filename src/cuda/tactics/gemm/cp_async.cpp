@@ -8,6 +8,7 @@ namespace {
 struct Restated {
   CpAsyncWork work;
   Part left, right;
+  std::optional<Part> partner;
 };
 
 /// Packs weights that cannot be copied as they lie, and with `repack` the other factors too.
@@ -29,17 +30,19 @@ Restated restate(const Product& product, bool repack, Emitter& emitter) {
   const bool right_is_weight = emitter.is_weight(right);
   Part lefts = lay_out(left, repack && node.op == Op::matmul);
   Part rights = lay_out(right, repack || right_is_weight);
+  std::optional<Part> partner;
+  if (product.partner) partner = lay_out(factors_of(emitter, *product.partner).right, true);
   const CpAsyncWork work{.dtype = dtype,
                          .batches = batches,
                          .rows = b.shape(left)[1],
-                         .columns = b.shape(right)[1],
+                         .columns = b.shape(right)[1] * product.layers(),
                          .depth = depth,
                          .left_bytes = b.type(b[product.anchor].operands[0]).bytes(),
                          .in_memory = is_in_memory(lefts) && is_in_memory(rights),
                          .right_is_weight = right_is_weight,
                          .repack = repack,
                          .has_norm = product.norm.has_value()};
-  return {work, std::move(lefts), std::move(rights)};
+  return {work, std::move(lefts), std::move(rights), std::move(partner)};
 }
 
 std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting& setting) {
@@ -49,13 +52,16 @@ std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting
     std::ranges::move(offer_tilings(work, setting), std::back_inserter(offers));
     if (work.in_memory) break;
   }
+  std::erase_if(offers, [&](const Offer& each) {
+    return !shares_evenly(product, each.columns / each.tiling.get<CpAsyncTiling>().column_groups);
+  });
   return offers;
 }
 
 Member print(const Product& product, const Json& tiling, Instantiation& text,
              const Problem& problem) {
   const auto t = tiling.get<CpAsyncTiling>();
-  const auto [work, left, right] = restate(product, t.repack, text.emitter());
+  const auto [work, left, right, partner] = restate(product, t.repack, text.emitter());
   const Expr chunks = work.depth / chunk_of(work.dtype);
   const Expr down = ceil_div(work.rows, t.rows), across = ceil_div(work.columns, t.columns);
   const Footprint footprint = t.footprint(problem.target);
@@ -82,15 +88,20 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
 
   const bool read_once = work.right_is_weight && down.evaluate(problem.usual) <= kFewReaders;
   const bool is_grouped = text.emitter().graph()[product.anchor].op == Op::convolution;
+  const Expr columns = work.columns / product.layers();
   const Results results{product.outputs, is_grouped ? 1 : work.batches,
-                        is_grouped ? work.batches : 1, work.rows, work.columns};
-  const std::vector sizes{text.size(work.batches), text.size(work.rows), text.size(work.columns),
+                        is_grouped ? work.batches : 1, work.rows, columns};
+  const std::vector sizes{text.size(work.batches), text.size(work.rows), text.size(columns),
                           text.size(chunks)};
-  const std::vector functors{
-      print_factor(text, "Left", left),
-      print_factor(text, "Right", right,
-                   {.is_weight = work.right_is_weight, .read_once = read_once}),
+  const FactorUse use{.is_weight = work.right_is_weight, .read_once = read_once};
+  std::vector functors{
+      print_factor(text, "Left", left), print_factor(text, "Right", right, use),
       print_epilogue_and_norm(text, product, results, t.split * t.depth_groups, across)};
+  if (partner) {
+    functors[1] = fmt::format("cp_async::Partners<Index, {}, Right, Partner>{{{}, {}, {}}}",
+                              t.columns / t.column_groups / 2, functors[1],
+                              print_factor(text, "Partner", *partner, use), sizes[2]);
+  }
   return {work.batches * down * across * t.split, footprint,
           fmt::format("cp_async::run<Config>(tile, {{{}}}, {}, trigger)", fmt::join(sizes, ", "),
                       fmt::join(functors, ", "))};

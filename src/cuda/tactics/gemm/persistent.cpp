@@ -21,7 +21,8 @@ struct Layer {
   Epilogue epilogue;
   PersistentLayer work;
   Value result;
-  Value filter;  ///< As a Planar's.
+  Value filter;                  ///< As a Planar's.
+  std::optional<Value> partner;  ///< Its filter.
 };
 
 struct Persistent {
@@ -32,20 +33,24 @@ struct Persistent {
 };
 
 std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value filter) {
-  std::optional<Epilogue> epilogue = Epilogue::staged(emitter, product.outputs, product.anchor);
+  std::optional<Epilogue> epilogue =
+      Epilogue::staged(emitter, product.outputs, product.anchor, product.partner);
   if (!epilogue) return std::nullopt;
   const auto& [dtype, shape] = emitter.graph()[filter].type;
   const Expr steps = shape[1] * shape[2] * ceil_div(shape[3] * size_of(dtype), kStepBytes);
   const Value result = product.outputs[0];
   const DType result_dtype = emitter.graph()[result].type.dtype;
-  const PersistentLayer work{.columns = shape[0].value(),
+  const PersistentLayer work{.columns = shape[0].value() * product.layers(),
                              .steps = static_cast<int>(steps.value()),
                              .panel_columns = panel_columns(result_dtype),
                              .result_size = static_cast<int>(size_of(result_dtype)),
                              .epilogue_ops = epilogue->instructions(),
-                             .has_residual = epilogue->residual().has_value()};
+                             .has_residual = epilogue->residual().has_value(),
+                             .layers = product.layers()};
   if (work.steps == 0 || work.columns == 0) return std::nullopt;
-  return Layer{std::move(*epilogue), work, result, filter};
+  std::optional<Value> partner;
+  if (product.partner) partner = as_planar(emitter, *product.partner).value().filter;
+  return Layer{std::move(*epilogue), work, result, filter, partner};
 }
 
 /// The filters as one, with each tap's channels padded to whole steps.
@@ -129,18 +134,19 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
                         const Wgmma& wgmma) {
   Emitter& emitter = text.emitter();
   const DType dtype = emitter.graph()[layer.filter].type.dtype;
-  const int panel = layer.work.panel_columns;
+  const int panel = layer.work.panel_columns, tile = wgmma.columns / layer.work.layers;
+  const int64_t width = layer.work.columns / layer.work.layers;
   const auto holds_vectors = [&](int columns) {
     constexpr int kWorkingRegisters = 56;
     return layer.epilogue.packed_bytes() * columns / 16 + kWorkingRegisters <= t.spare_registers();
   };
   // Integer sums take a scale and a bias in float32, which may leave no room for the next panel's.
-  const int ahead = holds_vectors(wgmma.columns)                      ? wgmma.columns / panel
+  const int ahead = holds_vectors(tile)                               ? tile / panel
                     : is_float(atom.sums) || holds_vectors(2 * panel) ? 1
                                                                       : 0;
   constants.insert(constants.end(),
-                   {{"kResultColumns", layer.work.columns},
-                    {"kColumns", wgmma.columns},
+                   {{"kResultColumns", width},
+                    {"kColumns", tile},
                     {"kTileHeight", t.height()},
                     {"kTileWidth", t.width()},
                     {"kConsumerRows", t.warpgroup_rows},
@@ -157,19 +163,23 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
       "\n");
 
   Type type{emitter.graph()[layer.result].type.dtype, grid.sizes};
-  type.shape.emplace_back(layer.work.columns);
+  type.shape.emplace_back(width);
   Shape strides;
-  for (Expr rows : grid.strides) strides.push_back(rows * layer.work.columns);
+  for (Expr rows : grid.strides) strides.push_back(rows * width);
   strides.emplace_back(1);
   TensorMap panels = boxes_of(strides, type, t.patches ? Ints{2, 8, panel} : Ints{16, panel});
   panels.rounds = false;
-  const std::string filter =
-      map_interleaved(text, layer.filter, kStepBytes / size_of(dtype), wgmma.columns, panel);
+  const auto map_filter = [&](Value weights) {
+    return map_interleaved(text, weights, kStepBytes / size_of(dtype), tile, panel);
+  };
+  const std::string filter = map_filter(layer.filter);
   const std::string result = text.tensor_map(emitter.result(layer.result), panels);
   const std::optional<Value> skip = layer.epilogue.residual();
   const std::string residual = skip ? text.tensor_map(emitter.dense(*skip), panels) : result;
-  return fmt::format("persistent::Layer<{0}::Config, {0}::Epilogue>{{{0}::{1}, {2}, {3}, {4}}}",
-                     name, epilogue, filter, result, residual);
+  return fmt::format(
+      "persistent::Layer<{0}::Config, {0}::Epilogue>{{{0}::{1}, {2}, {3}, {4}, {5}}}", name,
+      epilogue, filter, result, residual,
+      layer.partner ? "&" + map_filter(*layer.partner) : "nullptr");
 }
 
 Member print(const Product& product, const Json& tiling, Instantiation& text,

@@ -40,7 +40,8 @@ int64_t resident_bytes(const PersistentWork& work, const PersistentTiling& t) {
 /// Divides the shared memory. The ring comes first, up to a depth that hides a copy's latency, and
 /// then the panels' buffers. False if there is too little.
 bool fit(PersistentTiling& t, const PersistentWork& work, const Target& target) {
-  const int panels = t.warpgroup_rows / 64 * t.columns / work.layer.panel_columns;
+  const int panels =
+      t.warpgroup_rows / 64 * t.columns / work.layer.layers / work.layer.panel_columns;
   const int bytes = stage_bytes(work, t);
   const int enough =
       std::min(3 * stages_of(work, t).second, (t.resident ? 96 : 160) * 1024 / bytes);
@@ -60,31 +61,33 @@ Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Bi
   const auto next_columns = static_cast<double>(next.columns);
   const auto [rows, stages] = stages_of(work, t);
   const double steps = layer.steps, rows_bytes = t.rows() * kStepBytes;
-  return {.kernel = "gemm/persistent",
-          .footprint = t.footprint(work),
-          .tiles = tiles_of(work, t).evaluate(usual) * t.cluster,
-          .at_once = t.ping_pong ? t.warpgroups : 1,
-          .warps = t.ping_pong ? 4 : 4 * t.warpgroups,
-          .flops = 2. * t.rows() * 4 * work.atom->depth *
-                   (steps * t.columns + next.steps * next_columns),
-          .rate = work.atom->rate,
-          .shared_bytes = rows_bytes / 64 * (steps * (64 + t.columns) + next.steps * next_columns),
-          .instructions =
-              t.warpgroup_rows / 128. *
-              (t.columns * (layer.epilogue_ops + 2) + next_columns * (next.epilogue_ops + 2)),
-          .overlaps = t.ping_pong,
-          .input_bytes = 1. * stages * rows * kStepBytes,
-          .weight_bytes = t.resident ? 0 : steps * t.columns * kStepBytes / t.cluster,
-          .steps = 1. * stages,
-          .barriers = t.warpgroup_rows / 64. * t.columns / layer.panel_columns / t.buffers,
-          .refills = 1. * stages / t.stages,
-          .results = t.rows() * (t.columns * (layer.has_residual ? 2 : 1) + next_columns),
-          .resident_bytes = static_cast<double>(resident_bytes(work, t))};
+  const double results = 1. * t.columns / layer.layers;
+  return {
+      .kernel = "gemm/persistent",
+      .footprint = t.footprint(work),
+      .tiles = tiles_of(work, t).evaluate(usual) * t.cluster,
+      .at_once = t.ping_pong ? t.warpgroups : 1,
+      .warps = t.ping_pong ? 4 : 4 * t.warpgroups,
+      .flops =
+          2. * t.rows() * 4 * work.atom->depth * (steps * t.columns + next.steps * next_columns),
+      .rate = work.atom->rate,
+      .shared_bytes = rows_bytes / 64 * (steps * (64 + t.columns) + next.steps * next_columns),
+      .instructions = t.warpgroup_rows / 128. *
+                      (results * (layer.epilogue_ops + 2) + next_columns * (next.epilogue_ops + 2)),
+      .overlaps = t.ping_pong,
+      .input_bytes = 1. * stages * rows * kStepBytes,
+      .weight_bytes = t.resident ? 0 : steps * t.columns * kStepBytes / t.cluster,
+      .steps = 1. * stages,
+      .barriers = t.warpgroup_rows / 64. * results / layer.panel_columns / t.buffers,
+      .refills = 1. * stages / t.stages,
+      .results = t.rows() * (results * (layer.has_residual ? 2 : 1) + next_columns),
+      .resident_bytes = static_cast<double>(resident_bytes(work, t))};
 }
 
 std::vector<PersistentTiling> shapes(const PersistentWork& work) {
   std::vector<PersistentTiling> all;
   for (int columns : {64, 128, 192, 256}) {
+    if (columns % (work.layer.layers * work.layer.panel_columns) != 0) continue;
     if (columns > 64 && balanced(work.layer.columns, columns) <= columns - 64) continue;
     for (const auto& [warpgroups, warpgroup_rows] : {std::pair{2, 64}, {2, 128}, {3, 64}}) {
       for (bool ping_pong : {false, true}) {

@@ -12,9 +12,10 @@ struct PersistentLayer {
   int result_size = 0;   ///< Of an element, in bytes.
   int epilogue_ops = 0;  ///< Roughly how many instructions a result takes.
   bool has_residual = false;
+  int layers = 1;  ///< How many of the `columns`, and of a tile's, go into each of the result's.
 
   [[nodiscard]] int64_t result_bytes() const {
-    return columns * result_size * (has_residual ? 2 : 1);
+    return columns / layers * result_size * (has_residual ? 2 : 1);
   }
   /// A warp's 16 rows.
   [[nodiscard]] SharedType panel() const {

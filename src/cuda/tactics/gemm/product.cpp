@@ -70,12 +70,6 @@ std::vector<Product> find_products(const Region& region, Emitter& emitter) {
   return folded ? std::vector{*folded} : std::vector<Product>();
 }
 
-Proposal proposal_of(const Offer& offer) {
-  Proposal proposal = offer.estimate.propose({{"tilings", Json::array({offer.tiling})}});
-  if (offer.reverses) proposal.config["backwards"] = false;
-  return proposal;
-}
-
 /// Whether a sibling can run in the launch that `lead` needs, and is cut alike.
 bool goes_with(const Offer& lead, const Offer& other, const Target& target) {
   const Footprint &a = lead.footprint, &b = other.footprint;
@@ -135,6 +129,12 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
 }
 
 }  // namespace
+
+Proposal proposal_of(const Offer& offer) {
+  Proposal proposal = offer.estimate.propose({{"tilings", Json::array({offer.tiling})}});
+  if (offer.reverses) proposal.config["backwards"] = false;
+  return proposal;
+}
 
 std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
                               const Problem& problem) {
@@ -206,6 +206,7 @@ void launch_products(const std::vector<Product>& products, const Json& config, E
 
 std::string print_epilogue_and_norm(Instantiation& text, const Product& product, Results results,
                                     int parts, Expr slices) {
+  if (product.partner) results.sums = product.anchor, results.partner = product.partner;
   if (!product.norm) {
     text.out().line("using Norm = NoNorm;");
     return print_epilogue(text, "Epilogue", results, parts) + ", Norm{}";

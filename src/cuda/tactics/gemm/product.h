@@ -28,7 +28,10 @@ struct Product {
   std::optional<Value> pool = {};
   /// A pointwise layer on the first of the outputs.
   std::shared_ptr<const Product> next = {};
+  /// A matmul of the same rows by other weights, whose sums the outputs read too.
+  std::optional<Value> partner = {};
 
+  [[nodiscard]] int layers() const { return partner ? 2 : 1; }
   [[nodiscard]] Values terms() const { return addend ? Values{anchor, *addend} : Values{anchor}; }
 };
 
@@ -86,6 +89,9 @@ extern const Form kPersistentForm, kTmaForm, kStemForm, kCpAsyncForm;
 std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
                               const Problem& problem);
 
+/// The proposal of an offer for a product that has its kernel to itself.
+Proposal proposal_of(const Offer& offer);
+
 /// Adds one kernel for all the products. The config's "tilings" are an offer's for each.
 void launch_products(const std::vector<Product>& products, const Json& config, Emitter& emitter,
                      const Problem& problem);
@@ -97,6 +103,12 @@ int band_of(int64_t slices, int columns, int64_t depth_bytes);
 /// A proposal for each offer of a form that has the product to itself.
 std::vector<Proposal> propose_alone(const Form& form, const Product& product, Emitter& emitter,
                                     const Problem& problem);
+
+/// Whether a warp with this many `columns` can have whole blocks of 16 of each of a product's
+/// layers.
+inline bool shares_evenly(const Product& product, int columns) {
+  return columns % (16 * product.layers()) == 0;
+}
 
 /// Weights that at most this many blocks read should not push activations out of the cache.
 constexpr int64_t kFewReaders = 32;

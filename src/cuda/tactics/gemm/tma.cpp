@@ -9,7 +9,8 @@
 namespace cupola::cuda {
 namespace {
 
-TmaWork work_of(const Product& product, const Planar& planar, const Graph& graph) {
+TmaWork work_of(const Product& product, Planar planar, const Graph& graph) {
+  planar.result[3] = planar.result[3] * product.layers();
   const auto& [dtype, filter] = graph[planar.filter].type;
   const int64_t bytes = filter[3].value() * size_of(dtype);
   // Shorter steps spare a filter with many taps from multiplying zeros.
@@ -40,7 +41,11 @@ std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting
       (product.norm && defies_packing(emitter.graph(), planar->filter))) {
     return {};
   }
-  return offer_tilings(work_of(product, *planar, emitter.graph()), setting);
+  std::vector<Offer> offers = offer_tilings(work_of(product, *planar, emitter.graph()), setting);
+  std::erase_if(offers, [&](const Offer& each) {
+    return !shares_evenly(product, each.columns / each.tiling.get<TmaTiling>().column_groups);
+  });
+  return offers;
 }
 
 Member print(const Product& product, const Json& tiling, Instantiation& text,
@@ -50,7 +55,7 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
   const TmaWork work = work_of(product, as_planar(text.emitter(), product.anchor).value(), graph);
   const Planar& planar = work.planar;
   const Footprint footprint = t.footprint(work, problem.target);
-  const Expr columns = planar.result[3], tiles = planar.tiles(t.height, t.width);
+  const Expr columns = planar.result[3] / product.layers(), tiles = planar.tiles(t.height, t.width);
   const auto& [dtype, filter] = graph[planar.filter].type;
   const PatchLayout layout(work, t);
   text.config(
@@ -76,18 +81,24 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                                {"kReadOnce", tiles.evaluate(problem.usual) <= kFewReaders}}),
       t.shared(work), {{.columns = t.columns / t.column_groups}});
 
-  const Expr slices = ceil_div(columns, t.columns);
+  const Expr slices = ceil_div(planar.result[3], t.columns);
+  const int box = product.partner ? t.columns / t.column_groups / 2 : t.columns;
   const int64_t step = work.step_bytes / size_of(dtype);
   const std::vector sizes{text.size(planar.result[1]), text.size(planar.result[2])};
-  const std::vector arguments{
+  std::vector arguments{
       map_boxes(text, copyable_view(text.emitter(), planar.image).value(), graph[planar.image].type,
                 {layout.height, layout.width, step},
                 {planar.down.stride / layout.line_step, planar.along.stride, 1}),
-      map_interleaved(text, planar.filter, step, t.columns),
+      map_interleaved(text, planar.filter, step, box),
       print_epilogue_and_norm(text, product, {product.outputs, 1, 1, planar.pixels(), columns},
-                              t.split, slices)};
+                              t.split, slices),
+      std::string("trigger")};
+  if (product.partner) {
+    const Value other = as_planar(text.emitter(), *product.partner).value().filter;
+    arguments.push_back("&" + map_interleaved(text, other, step, box));
+  }
   return {tiles * slices * t.split, footprint,
-          fmt::format("tma::Block<Config, Epilogue, Norm>(tile, {{{}}}).run({}, trigger)",
+          fmt::format("tma::Block<Config, Epilogue, Norm>(tile, {{{}}}).run({})",
                       fmt::join(sizes, ", "), fmt::join(arguments, ", "))};
 }
 
