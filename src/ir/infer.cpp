@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "ir/bags.h"
 #include "ir/cells.h"
+#include "ir/edit.h"
 #include "ir/fourier.h"
 #include "ir/launch.h"
 #include "ir/masking.h"
@@ -416,23 +417,33 @@ class Inference {
   }
 
   [[nodiscard]] Shape attention() const {
-    expect(3 <= count() && count() <= 5, "query, key, value and perhaps a mask and a bias");
-    for (int i = 0; i < count(); ++i) expect(in(i).rank() == 4, "rank 4");
+    expect(3 <= count(), "a query, a key and a value");
+    const Masking masking = Masking::of(graph_, node_);
+    const int own = count() - static_cast<int>(masking.terms.size());
+    expect(own <= 5, "query, key, value and perhaps a mask and a bias");
+    for (int i = 0; i < own; ++i) expect(in(i).rank() == 4, "rank 4");
     const Shape &q = in(0).shape, &k = in(1).shape, &v = in(2).shape;
     expect(q[0] == k[0] && q[3] == k[3] && is_multiple(q[2], k[2]), "keys that fit its queries");
     expect(in(2) == Type{in(0).dtype, {k[0], k[1], k[2], v[3]}}, "values that fit its keys");
     expect(is_float(in(0).dtype) && q[3].is_constant() && v[3].is_constant(), "fixed float heads");
-    for (int i = 3; i < count(); ++i) {
-      expect(in(i).shape == Shape{q[0], q[2], q[1], k[1]}, "a mask of its scores' shape");
+    const Shape scores{q[0], q[2], q[1], k[1]};
+    for (int i = 3; i < own; ++i) {
+      expect(in(i).shape == scores, "a mask of its scores' shape");
       const bool is_mask = i == 3 && in(i).dtype == DType::boolean;
-      const bool is_bias = i == count() - 1 && is_float(in(i).dtype);
+      const bool is_bias = i == own - 1 && is_float(in(i).dtype);
       expect(is_mask || is_bias, "a boolean or float mask, or both in that order");
     }
     const std::optional<WeightGrid> grid = WeightGrid::of(node_);
     expect(
         !grid || (grid->step > 0 && 0 < grid->top && grid->top < 256 && in(0).dtype != DType::f64),
         "up to 255 positive steps for weights of at most 32 bits");
-    const Masking masking = Masking::of(graph_, node_);
+    if (masking.edit) {
+      std::vector<Type> terms;
+      for (int i = own; i < count(); ++i) terms.push_back(in(i));
+      expect(is_valid_edit(*masking.edit, scores, terms), "an edit of its scores by its terms");
+      expect(!masking.bias && masking.replaces != Masking::Replaces::product,
+             "either an edit, or a bias and a fill that keeps it");
+    }
     expect(!masking.mask || !masking.hides_future, "either a boolean mask or a hidden future");
     return {q[0], q[1], q[2], v[3]};
   }

@@ -19,8 +19,7 @@ struct Masking {
   double fill = -std::numeric_limits<double>::infinity();
   Replaces replaces = Replaces::nothing;
   bool is_safe = true;  ///< Whether a row of -inf gives zeros, and not NaN.
-  /// Scalar ops on one element, which come before the mask and the bias. Its inputs are the scaled
-  /// product and each of the `terms`.
+  /// Makes the scores, in place of a bias. Its inputs are the scaled products and the `terms`.
   std::optional<Graph> edit = {};
   Values terms = {};
 

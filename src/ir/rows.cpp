@@ -6,6 +6,8 @@
 #include <algorithm>
 
 #include "ir/analysis.h"
+#include "ir/edit.h"
+#include "ir/rewrite.h"
 
 namespace cupola {
 namespace {
@@ -208,16 +210,29 @@ class RowAnalysis {
   std::vector<Rows> rows_;
 };
 
+/// What an attention's edit does with its terms and with positions, it would as a bias too.
+Graph with_open_edits(const Graph& graph) {
+  return rewrite(graph, [](Rewriter& b, const Node& node) -> std::optional<Value> {
+    if (node.op != Op::attention) return std::nullopt;
+    const Masking masking = Masking::of(b.graph(), node);
+    if (!masking.edit) return std::nullopt;
+    const Value products = b.literal(0, products_type(*masking.edit));
+    const Node biased = with_edit_as_bias(b, masking, products).applied_to(node);
+    return b.clone(biased, biased.operands);
+  });
+}
+
 }  // namespace
 
 bool has_independent_rows(const Graph& graph) {
   if (graph.inputs.empty() || graph[graph.inputs[0]].type.rank() == 0) return false;
   const Expr batch = graph[graph.inputs[0]].type.shape[0];
   if (batch.kind() != Expr::Kind::symbol) return false;
-  const RowAnalysis analysis(graph, batch);
+  const Graph open = with_open_edits(graph);
+  const RowAnalysis analysis(open, batch);
   const auto leads_with_rows = [&](Value value) { return analysis.leads_with_rows(value); };
-  return std::ranges::all_of(graph.inputs, leads_with_rows) &&
-         std::ranges::all_of(graph.outputs, leads_with_rows);
+  return std::ranges::all_of(open.inputs, leads_with_rows) &&
+         std::ranges::all_of(open.outputs, leads_with_rows);
 }
 
 }  // namespace cupola

@@ -10,7 +10,8 @@ Graph drop_idle_masks(const Graph& graph, const PassContext& context) {
     if (node.op != Op::attention || node.operands.size() != 4) return std::nullopt;
     Masking masking = Masking::of(b.graph(), node);
     // The masks of a written attention have been looked at, each by itself.
-    if (!masking.is_safe || masking.hides_future || masking.fill != Masking().fill) {
+    if (!masking.is_safe || masking.edit || masking.hides_future ||
+        masking.fill != Masking().fill) {
       return std::nullopt;
     }
     const Masks::Pattern pattern = masks.pattern(b, graph[b.current()].operands[3]);

@@ -1,6 +1,11 @@
 #include "passes/scores.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "ir/analysis.h"
+#include "ir/edit.h"
+#include "passes/edits.h"
 #include "passes/guards.h"
 #include "passes/mask_folder.h"
 #include "passes/views.h"
@@ -35,33 +40,70 @@ class Search {
   Search(const Graph& graph, const std::vector<Values>& users, const Type& probabilities)
       : graph_(graph), users_(users), type_(probabilities) {}
 
-  [[nodiscard]] std::optional<Scores> from(Value value, bool has_softmax) const {
+  [[nodiscard]] std::optional<Scores> from_weights(Value value) const {
+    if (!fits(value) || users_[value].size() != 1) return std::nullopt;
     const Node& node = graph_[value];
-    const DType dtype = node.type.dtype;
-    if (users_[value].size() != 1 || node.type.rank() < 2 ||
-        node.type.shape.back() != type_.shape.back() ||
-        (dtype != type_.dtype && dtype != compute_type(type_.dtype))) {
+    if (node.op == Op::reshape || node.op == Op::cast) return from_weights(node.operands[0]);
+    const bool is_safe = clears_empty_rows(node);
+    const Node& softmax = is_safe ? graph_[node.operands[2]] : node;
+    if (softmax.op != Op::softmax || softmax.ints("axes") != Ints{node.type.rank() - 1}) {
       return std::nullopt;
     }
-    if (node.op == Op::reshape || (node.op == Op::cast && !has_softmax)) {
-      return from(node.operands[0], has_softmax);
+    const size_t readers = is_safe ? 2 : 1;
+    std::optional<Scores> scores = from_scores(softmax.operands[0], false, readers);
+    if (!scores) scores = from_scores(softmax.operands[0], true, readers);
+    if (scores) scores->is_safe = is_safe;
+    return scores;
+  }
+
+ private:
+  [[nodiscard]] bool fits(Value value) const {
+    const auto& [dtype, shape] = graph_[value].type;
+    return shape.size() >= 2 && shape.back() == type_.shape.back() &&
+           (dtype == type_.dtype || dtype == compute_type(type_.dtype));
+  }
+
+  [[nodiscard]] bool is_products(Value value) const {
+    const Node& node = graph_[value];
+    return node.op == Op::matmul && fits(value) && !is_fp8(graph_[node.operands[0]].type.dtype);
+  }
+
+  /// Whether `node` is a softmax but for zeros in the rows whose greatest score is -inf.
+  [[nodiscard]] bool clears_empty_rows(const Node& node) const {
+    const auto is_only = [&](Value value, Op op) {
+      return graph_[value].op == op && users_[value].size() == 1;
+    };
+    if (node.op != Op::where || !is_only(node.operands[0], Op::broadcast) ||
+        !graph_[node.operands[1]].is_literal(0) || !is_only(node.operands[2], Op::softmax)) {
+      return false;
     }
-    if (!has_softmax) {
-      const bool is_over_keys =
-          node.op == Op::softmax && node.ints("axes") == Ints{node.type.rank() - 1};
-      return is_over_keys ? from(node.operands[0], true) : std::nullopt;
+    const Value test = graph_[node.operands[0]].operands[0];
+    if (!is_only(test, Op::eq) || !is_only(graph_[test].operands[0], Op::reduce)) return false;
+    const Node &peak = graph_[graph_[test].operands[0]], &softmax = graph_[node.operands[2]];
+    return graph_[graph_[test].operands[1]].is_literal(-HUGE_VAL) &&
+           peak.text("combine") == "max" && peak.operands == softmax.operands &&
+           peak.sizes("axes") == softmax.sizes("axes");
+  }
+
+  /// With `takes_any`, the edits may start from any elementwise work on the matmul.
+  [[nodiscard]] std::optional<Scores> from_scores(Value value, bool takes_any,
+                                                  size_t readers = 1) const {
+    if (!fits(value) || users_[value].size() != readers) return std::nullopt;
+    const Node& node = graph_[value];
+    if (is_products(value)) return Scores{value};
+    if (node.op == Op::reshape) {
+      if (std::optional<Scores> scores = from_scores(node.operands[0], takes_any)) return scores;
     }
-    if (node.op == Op::matmul && !is_fp8(graph_[node.operands[0]].type.dtype)) return Scores{value};
     for (size_t side : sides_of(node)) {
-      if (std::optional<Scores> scores = from(node.operands[side], true)) {
+      if (std::optional<Scores> scores = from_scores(node.operands[side], takes_any)) {
         scores->edits.push_back({value, side});
         return scores;
       }
     }
-    return std::nullopt;
+    const auto matmul = takes_any ? products_under(graph_, users_, value) : std::nullopt;
+    return matmul && is_products(*matmul) ? std::optional(Scores{*matmul, value}) : std::nullopt;
   }
 
- private:
   const Graph& graph_;
   const std::vector<Values>& users_;
   const Type& type_;
@@ -93,18 +135,22 @@ bool scale_queries(Rewriter& b, const PassContext& context, Op op, Value factor,
   return false;
 }
 
-}  // namespace
-
-std::optional<Scores> find_scores(const Graph& graph, const std::vector<Values>& users,
-                                  Value probabilities) {
-  return Search(graph, users, graph[probabilities].type).from(probabilities, false);
-}
-
-std::optional<Scoring> fold_edits(Rewriter& b, const Graph& graph, const Scores& scores,
-                                  Masks& masks, const PassContext& context, Scoring scoring) {
-  using Kind = Masks::Pattern::Kind;
+Shape shape_of(const Builder& b, const Graph& graph, const Scores& scores, const Scoring& scoring) {
   Shape shape = b.shape(scoring.query);
   shape.back() = graph[scores.matmul].type.shape.back();
+  return shape;
+}
+
+/// The operand of an edit that is not the scores, nor the condition of a `where`.
+Value other_of(const Node& edit, size_t side) {
+  return edit.operands[edit.op == Op::where ? 3 - side : 1 - side];
+}
+
+/// Makes a scale, a bias and a mask of all the edits.
+std::optional<Scoring> fold(Rewriter& b, const Graph& graph, const Scores& scores, Masks& masks,
+                            const PassContext& context, Scoring scoring) {
+  using Kind = Masks::Pattern::Kind;
+  const Shape shape = shape_of(b, graph, scores, scoring);
   MaskFolder folder(b);
 
   for (const auto [value, side] : scores.edits) {
@@ -113,9 +159,10 @@ std::optional<Scoring> fold_edits(Rewriter& b, const Graph& graph, const Scores&
       folder.cast(edit.type.dtype);
       continue;
     }
-    const Value other = edit.operands[edit.op == Op::where ? 3 - side : 1 - side];
+    const Value other = other_of(edit, side);
     const MaskFolder::Operand operand{b.mapped(other), number_in(graph, other)};
     if (edit.op == Op::mul || edit.op == Op::div) {
+      if (scores.start != scores.matmul) return std::nullopt;
       if (operand.number) {
         scoring.scale *= edit.op == Op::mul ? *operand.number : 1 / *operand.number;
       } else {
@@ -144,7 +191,56 @@ std::optional<Scoring> fold_edits(Rewriter& b, const Graph& graph, const Scores&
     }
   }
   std::tie(scoring.masking, scoring.is_causal) = folder.finish(shape);
+  scoring.masking.is_safe = scores.is_safe;
   return scoring;
+}
+
+/// Puts the work up to the start of the edits before the rest of `scoring`, if that is only a mask.
+std::optional<Scoring> with_edit(const Rewriter& b, const Edits& edits, const Scores& scores,
+                                 Scoring scoring) {
+  Masking& masking = scoring.masking;
+  if (masking.bias || masking.replaces == Masking::Replaces::product) return std::nullopt;
+  std::optional<Edits::Edit> edit = edits.up_to(scores.start);
+  if (!edit) return std::nullopt;
+  // An edit may put a row's scores as low as a finite fill, so that the later keys count.
+  if (scoring.is_causal && std::isfinite(masking.fill) && !cap_of(edit->graph)) {
+    scoring.is_causal = false;
+    masking.hides_future = true;
+  }
+  masking.edit = std::move(edit->graph);
+  for (Value term : edit->terms) masking.terms.push_back(b.mapped(term));
+  return scoring;
+}
+
+}  // namespace
+
+std::optional<Scores> find_scores(const Graph& graph, const std::vector<Values>& users,
+                                  Value probabilities) {
+  return Search(graph, users, graph[probabilities].type).from_weights(probabilities);
+}
+
+std::optional<Scoring> fold_edits(Rewriter& b, const Graph& graph, const Scores& scores,
+                                  Masks& masks, const PassContext& context, Scoring scoring) {
+  const Edits edits(graph, scores.matmul, shape_of(b, graph, scores, scoring));
+  // With the first `count` edits in the attention's own.
+  const auto fold_after = [&](size_t count) -> std::optional<Scoring> {
+    Scores rest = scores;
+    if (count > 0) rest.start = scores.edits[count - 1].value;
+    rest.edits.erase(rest.edits.begin(), rest.edits.begin() + static_cast<ptrdiff_t>(count));
+    const std::optional<Scoring> folded = fold(b, graph, rest, masks, context, scoring);
+    return folded && rest.start != rest.matmul ? with_edit(b, edits, rest, *folded) : folded;
+  };
+  const auto is_better_computed = [&](const Scores::Edit& edit) {
+    const Node& node = graph[edit.value];
+    return (node.op == Op::add || node.op == Op::sub) &&
+           edits.is_better_computed(other_of(node, edit.side));
+  };
+  size_t least = scores.edits.size();
+  while (least > 0 && !is_better_computed(scores.edits[least - 1])) --least;
+  for (size_t count = least; count <= scores.edits.size(); ++count) {
+    if (std::optional<Scoring> folded = fold_after(count)) return folded;
+  }
+  return least > 0 ? fold_after(0) : std::nullopt;
 }
 
 }  // namespace cupola

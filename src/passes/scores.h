@@ -16,7 +16,9 @@ struct Scores {
   };
 
   Value matmul;
+  Value start = matmul;          ///< What the edits start from: any elementwise work on that.
   std::vector<Edit> edits = {};  ///< In the order that they apply.
+  bool is_safe = false;          ///< Whether a row of -inf gives zeros.
 };
 
 /// Follows `probabilities` back through one softmax over the keys, and the edits before it, to a
@@ -32,7 +34,8 @@ struct Scoring {
   Masking masking = {.is_safe = false};
 };
 
-/// Folds the edits into `scoring`, if they can be.
+/// Folds the edits into `scoring`, if they can be. Those up to the last that is no scale, bias or
+/// mask become the attention's own edit.
 std::optional<Scoring> fold_edits(Rewriter& b, const Graph& graph, const Scores& scores,
                                   Masks& masks, const PassContext& context, Scoring scoring);
 

@@ -147,13 +147,13 @@ class Tempered(nn.Module):
         return ((q @ k.mT) * self.temperature).softmax(-1) @ v
 
 
-@pytest.mark.parametrize(("temperature", "is_fused"), [(0.1, True), (50, True), (1e-6, False)])
-def test_temperature_keeps_float16_queries_in_range(temperature, is_fused, device):
+@pytest.mark.parametrize("temperature", [0.1, 50, 1e-6])
+def test_temperature_keeps_float16_queries_in_range(temperature, device):
     model = Tempered(temperature)
     q, k, v = torch.randn(3, 1, 2, 24, 16)
     q, k = (q * 2000, k * 1e-5) if temperature > 1 else (q / 4, k * 4000)
     compiled = check(model, [q, k, v], device, torch.float16)
-    assert any("attention" in kernel.ops for kernel in compiled.report.kernels) == is_fused
+    assert any("attention" in kernel.ops for kernel in compiled.report.kernels)
 
 
 def test_masking_survives_a_file(device, tmp_path):

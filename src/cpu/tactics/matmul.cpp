@@ -1,3 +1,5 @@
+#include "cpu/tactics/matmul.h"
+
 #include "cpu/tactics/anchor.h"
 #include "cpu/tactics/tactics.h"
 
@@ -7,8 +9,13 @@ namespace {
 std::vector<Proposal> propose(const Problem& problem) { return propose_for(Op::matmul, problem); }
 
 void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
+  multiply(emitter, problem.region.anchors()[0]);
+}
+
+}  // namespace
+
+void multiply(Emitter& emitter, Value anchor) {
   Builder& builder = emitter.builder();
-  const Value anchor = problem.region.anchors()[0];
   const DType dtype = task_type(emitter.graph(), builder[anchor]);
   Value a = builder[anchor].operands[0];
   const Value b = builder[anchor].operands[1];
@@ -30,8 +37,6 @@ void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
                 {"b_strides", right.strides}},
                {left.operand, right.operand, computed_result(emitter, anchor)}});
 }
-
-}  // namespace
 
 const Tactic kMatmul{"matmul", propose, build};
 

@@ -7,6 +7,8 @@
 //   kMasked, kBiased  whether there is a boolean mask, and a bias,
 //   kMaskVaries,      and whether each differs between rows, as one of padding does not
 //   kBiasVaries
+//   Scorer            NoScorer, or the functor that computes the bias
+//   kEdited           whether what that gives is the whole score, and not added to the product
 //   kHidesFuture      whether the keys after a query are hidden, as if by a mask
 //   kReplaces         what the fill stands in for where a key is hidden
 //   kSafe             whether a row of -inf gives zeros, and not NaN
@@ -59,6 +61,16 @@ struct HeadScales {
   CUPOLA_DEVICE f32 of_result(i64 head) const { return data ? data[head * head_stride + 1] : 1; }
 };
 
+/// A scorer is printed by tactics/attention/scorer.h. A copy of it serves one thread in one row.
+/// The keys come in strips of several steps, in each of which the thread has a run at `column`.
+///
+///   start()                          loads what is the same in every strip
+///   load()                           loads a little for the `strip`, ahead of its product
+///   finish(step, products, results)  does the rest for one run
+struct NoScorer {};
+template <class Config>
+constexpr bool kHasScorer = !is_same<typename Config::Scorer, NoScorer>;
+
 /// The keys from `first` up to `end`.
 struct alignas(8) KeyRange {
   i32 first, end;
@@ -75,6 +87,7 @@ struct Arguments {
   typename Config::Index split;  ///< How many do at these sizes. See attention/partials.cuh.
   f64 scale, fill;
   HeadScales scales;
+  typename Config::Scorer scorer;
   Mask<KeyRange> ranges;  ///< Its queries are whole tiles.
 
   /// A softmax over no keys at all gives no NaN, and nor may one over a share of them.
@@ -221,10 +234,23 @@ struct Work {
     return static_cast<Real>(arguments.scale) * arguments.scales.of_scores(head);
   }
 
+  /// The scorer for a row's runs at `column`. It must follow the wait for the previous kernel.
+  CUPOLA_DEVICE auto start_scorer(int row, int column) const {
+    auto scorer = arguments.scorer;
+    if constexpr (kHasScorer<Config>) {
+      row = min(row, rows - 1);
+      scorer.batch = batch, scorer.head = head_of(row), scorer.query = query_of(row);
+      scorer.column = column;
+      scorer.start();
+    }
+    return scorer;
+  }
+
   /// The score for the product of a query and a key. Without a bias, `bias` is 0.
   template <class Real>
   CUPOLA_DEVICE Real score(Real product, Real bias, bool is_hidden) const {
     const Real scale = this->scale<Real>(), fill = static_cast<Real>(arguments.fill);
+    if (Config::kEdited) product = -0.f;
     const bool keeps_bias = Config::kBiased && Config::kReplaces != Replaces::score;
     const Real hidden = !keeps_bias ? fill : fill == 0 ? bias : fill + bias;
     if (Config::kReplaces == Replaces::nothing)

@@ -140,10 +140,14 @@ class FmaForm {
     for (int r = 0; r < kLaneRows; ++r) {
       const int seen = work_.keys_seen(row(r), key);
       Real largest = minus_infinity();
+      auto scorer = work_.start_scorer(row(r), lane());
+      if constexpr (kHasScorer<Config>) scorer.strip = quotient<Index>(key, kKeys), scorer.load();
 #pragma unroll
       for (int k = 0; k < kLaneKeys; ++k) {
         const int offset = key_offset(k);
-        if (Config::kBiased && (r == 0 || Config::kBiasVaries)) {
+        if constexpr (kHasScorer<Config>) {
+          scorer.finish(k, &scores[r][k], &biases[k]);
+        } else if (Config::kBiased && (r == 0 || Config::kBiasVaries)) {
           biases[k] =
               to_bias<Real>(work_.template load_mask<Bias>(arguments.bias, row(r), key, offset));
         }

@@ -74,6 +74,7 @@ class MmaForm {
         work_.rows, Config::kDepth);
     commit_copies();
     work_.keep_to_range();
+    weigher_.start(work_, first_row());
     if constexpr (kRounds) {
       query_copies.land();
       query_copies = {};
@@ -96,7 +97,7 @@ class MmaForm {
     KeyTiles<Config> tiles(work_, shared_);
     for (Index key; (key = tiles.next()) < work_.keys;) {
       const auto copies = fetch(keys, work_.arguments.key, key, Config::kDepth);
-      const Stencil stencil(work_, first_row(), key, first_key());
+      const Stencil stencil(weigher_, work_, first_row(), key, first_key());
       meet(copies);
       Scores scores = {};
       multiply_keys(scores);
@@ -135,7 +136,7 @@ class MmaForm {
     wait_for_copies<1>();
     __syncthreads();
     while (true) {
-      const Stencil stencil(work_, first_row(), key, first_key());
+      const Stencil stencil(weigher_, work_, first_row(), key, first_key());
       Scores scores = {};
       multiply_keys(scores);
       stencil.apply(scores);

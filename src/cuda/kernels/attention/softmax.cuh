@@ -39,6 +39,13 @@ class Weigher {
 
   Row rows[kRows];
 
+  /// Begins a Work, whose row `top` is the strips' first.
+  CUPOLA_DEVICE void start(const Work<Config>& work, int top) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      scorers_[r] = work.start_scorer(top + row(r), fragment_column() / 2);
+  }
+
   /// Element i of this lane's row r. It lies row(r) and column(i) from the strip's corner.
   template <int kTiles>
   static CUPOLA_DEVICE f32& element(Strip<kTiles>& strip, int r, int i) {
@@ -88,13 +95,23 @@ class Weigher {
   template <int kTiles>
   class Stencil {
    public:
-    CUPOLA_DEVICE Stencil(const Work<Config>& work, int top, Index key, int left = 0)
+    CUPOLA_DEVICE Stencil(const Weigher& weigher, const Work<Config>& work, int top, Index key,
+                          int left = 0)
         : work_(work),
           key_(key),
           top_(top),
           left_(left + column(0)),
           mask_(work, work.arguments.mask, top, key, left_),
-          bias_(work, work.arguments.bias, top, key, left_) {}
+          bias_(work, work.arguments.bias, top, key, left_) {
+      if constexpr (kHasScorer<Config>) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          scorers_[r] = weigher.scorers_[r];
+          scorers_[r].strip = quotient<Index>(key + left, kTiles * kMmaColumns);
+          scorers_[r].load();
+        }
+      }
+    }
 
     /// Scales and masks the scores, and rules out the keys that a row may not see.
     CUPOLA_DEVICE void apply(Strip<kTiles>& scores) const {
@@ -116,15 +133,28 @@ class Weigher {
     }
 
    private:
+    static constexpr bool kReadsBias = Config::kBiased && !kHasScorer<Config>;
+
     template <bool kMayHide>
     CUPOLA_DEVICE void score(Strip<kTiles>& scores) const {
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
+      for (int step = 0; step < kTiles; ++step) {
+        f32 computed[kRows][2];
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          const f32 bias = Config::kBiased ? to_bias<f32>(bias_.at(r, i)) : 0;
-          element(scores, r, i) =
-              work_.score(element(scores, r, i), bias, kMayHide && is_hidden(r, i));
+          if constexpr (kHasScorer<Config>)
+            scorers_[r].finish(step, &element(scores, r, 2 * step), computed[r]);
+        }
+#pragma unroll
+        for (int i = 2 * step; i < 2 * step + 2; ++i) {
+#pragma unroll
+          for (int r = 0; r < kRows; ++r) {
+            const f32 bias = kHasScorer<Config> ? computed[r][i % 2]
+                             : kReadsBias       ? to_bias<f32>(bias_.at(r, i))
+                                                : 0;
+            element(scores, r, i) =
+                work_.score(element(scores, r, i), bias, kMayHide && is_hidden(r, i));
+          }
         }
       }
     }
@@ -138,9 +168,10 @@ class Weigher {
     const Index key_;
     const int top_, left_;
     const MaskFragment<kTiles, bool, Config::kMasked, Config::kMaskVaries, Config::kMaskRun> mask_;
-    const MaskFragment<kTiles, typename Config::Bias, Config::kBiased, Config::kBiasVaries,
+    const MaskFragment<kTiles, typename Config::Bias, kReadsBias, Config::kBiasVaries,
                        Config::kBiasRun>
         bias_;
+    typename Config::Scorer scorers_[kRows];
   };
 
   /// Turns a tile's scores into weights. The sums of earlier tiles then need rescale().
@@ -224,6 +255,7 @@ class Weigher {
 
   bool has_risen_;
   f32 factors_[kRows];
+  typename Config::Scorer scorers_[kRows];
 };
 
 }  // namespace attention

@@ -108,6 +108,7 @@ class WgmmaForm {
 #pragma unroll 1
     do {
       const Work work = work_of(round);
+      weigher_.start(work, pipeline_.warp() * kMmaRows);
       shared_.query_ring.wait(round);
       if (round == 0) {
         step<Previous::kNone>(work, round, work.first_key, sums);
@@ -141,7 +142,7 @@ class WgmmaForm {
     multiply_keys(scores[0], round);
     if constexpr (kHasPrevious) multiply_values(sums);
     pipeline_.pass_turn();
-    const Stencil stencil(work, pipeline_.warp() * kMmaRows, key);
+    const Stencil stencil(weigher_, work, pipeline_.warp() * kMmaRows, key);
     Normalisers normalisers;
     if constexpr (kPrevious == Previous::kOtherWork)
       normalisers = weigher_.end_rows(arguments_.is_safe());

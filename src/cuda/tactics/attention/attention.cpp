@@ -10,6 +10,7 @@
 #include "cuda/tactics/attention/operands.h"
 #include "cuda/tactics/attention/ranges.h"
 #include "cuda/tactics/attention/result.h"
+#include "cuda/tactics/attention/scorer.h"
 #include "cuda/tactics/common/tensor_maps.h"
 #include "cuda/tactics/tactics.h"
 #include "ir/masking.h"
@@ -25,7 +26,7 @@ using Form = AttentionTiling::Form;
 double late_scale(const Graph& graph, const Node& node, Form form) {
   const double scale = node.real("scale");
   const Masking masking = Masking::of(graph, node);
-  const bool adds = masking.bias || !std::isinf(masking.fill);
+  const bool adds = masking.bias || masking.edit || !std::isinf(masking.fill);
   return form != Form::fma && !adds && 1e-6 < scale && scale < 1e6 ? scale : 1;
 }
 
@@ -39,7 +40,7 @@ std::vector<Constant> result_constants(const Graph& graph, const Node& node,
 }
 
 void print_config(Instantiation& text, const Node& node, const AttentionTiling& t,
-                  const MaskLayouts& masks, const AttentionResult& result,
+                  const MaskLayouts& masks, bool has_scorer, const AttentionResult& result,
                   const std::optional<QuantizedHeads>& quantized) {
   const Graph& graph = text.emitter().graph();
   const DType dtype = graph[node.operands[0]].type.dtype;
@@ -53,7 +54,7 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
                                   {"kMasked", masking.mask.has_value()},
                                   {"kMaskVaries", masks.mask.varies(t.packed)},
                                   {"kMaskRun", masks.mask.run},
-                                  {"kBiased", masking.bias.has_value()},
+                                  {"kBiased", masking.bias || masking.edit},
                                   {"kBiasVaries", masks.bias.varies(t.packed)},
                                   {"kBiasRun", masks.bias.run},
                                   {"kHidesFuture", masking.hides_future},
@@ -70,6 +71,8 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
                                   {"kKeys", t.keys},
                                   {"kColumns", t.columns},
                                   {"kThreads", t.threads()}};
+  constants.push_back(Constant::type("Scorer", has_scorer ? "::Scorer" : "attention::NoScorer"));
+  constants.emplace_back("kEdited", masking.edit.has_value());
   std::ranges::move(result_constants(graph, node, t, result), std::back_inserter(constants));
   const SharedLayout shared = t.shared(dtype, static_cast<int>(depth.value()));
   std::vector<Wgmma> products;
@@ -101,6 +104,18 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
   text.config(*atom_for(node), constants, shared, products);
 }
 
+/// Of the proposals that first write a bias out, the reference and the best, with what that costs.
+std::vector<Proposal> after_writing(const Type& bias, std::vector<Proposal> proposals,
+                                    const Problem& problem) {
+  const double bandwidth =
+      hardware_of(problem.target).rates.bytes_a_microsecond * problem.target.multiprocessors;
+  const auto bytes = static_cast<double>(bias.bytes().evaluate(problem.usual));
+  std::ranges::stable_sort(proposals.begin() + 1, proposals.end(), {}, &Proposal::microseconds);
+  proposals.resize(std::min<size_t>(proposals.size(), 3));
+  for (Proposal& each : proposals) each.microseconds += kLaunchMicroseconds + bytes / bandwidth;
+  return proposals;
+}
+
 std::vector<Proposal> propose(const Problem& problem) {
   const std::optional<Value> anchor = problem.region.anchor(Op::attention);
   if (!anchor) return {};
@@ -112,10 +127,30 @@ std::vector<Proposal> propose(const Problem& problem) {
     Emitter scratch(backend(), problem);
     return layout_of(place_mask(*operand, scratch), graph[*operand].type);
   };
-  Graph copy = graph;
-  Builder b(copy);
-  return propose_tilings(problem, node, {layout(masking.mask), layout(masking.bias)},
-                         QuantizedHeads::of(b, node));
+  const MaskLayouts masks{layout(masking.mask), layout(masking.bias)};
+  Emitter scratch(backend(), problem);
+  const std::optional<QuantizedHeads> quantized = QuantizedHeads::of(scratch.builder(), node);
+  const auto tilings = [&](const MaskLayouts& layouts) {
+    return propose_tilings(problem, node, layouts, quantized);
+  };
+  const std::optional<Scorer> scorer = Scorer::of(scratch, node);
+  if (!scorer) return tilings(masks);
+
+  std::vector<Proposal> proposals;
+  if (masking.bias) {
+    proposals =
+        after_writing(graph[*masking.bias].type, tilings(masks), problem);
+  }
+  std::map<std::tuple<Form, int, int>, ScorerCost> costs;
+  const auto cost = [&](const AttentionTiling& t) {
+    const auto [entry, is_new] = costs.try_emplace({t.form, t.keys, t.key_warps});
+    return is_new ? entry->second = scorer->cost(t) : entry->second;
+  };
+  for (Proposal& proposal : tilings({masks.mask, {}, cost})) {
+    proposal.config["has_scorer"] = true;
+    proposals.push_back(std::move(proposal));
+  }
+  return proposals;
 }
 
 /// Whether a view is taken of `anchor`, or of anything that follows from it.
@@ -173,7 +208,9 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
     return layout_of(view, graph[*operand].type);
   };
   const Masking masking = Masking::of(graph, node);
-  const MaskLayouts masks{pass_mask(masking.mask), pass_mask(masking.bias)};
+  const bool has_scorer = config.contains("has_scorer");
+  const MaskLayouts masks{pass_mask(masking.mask),
+                          pass_mask(has_scorer ? std::nullopt : masking.bias)};
   const AttentionResult result(emitter, anchor, t);
   const Expr tiles = batches * (heads / t.packed) * ceil_div(queries * t.packed, t.queries) *
                      ceil_div(width, t.columns);
@@ -190,12 +227,13 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
     const Expr stride = graph[*scales].type.shape[0] == 1 ? 0 : 2;
     fields.back() = pass_tensor(text, {emitter.dense(*scales), {stride}}, "f32", 1);
   }
+  fields.push_back(has_scorer ? Scorer::of(emitter, node).value().print(text, t) : "{}");
   if (t.ranged) {
     fields.push_back(pass_tensor(text, find_ranges(emitter, graph[anchor], t.queries),
                                  "attention::KeyRange", 2));
   }
   text.admit(queries * t.packed);
-  print_config(text, node, t, masks, result, quantized);
+  print_config(text, node, t, masks, has_scorer, result, quantized);
 
   const std::string form = config.at("form");
   text.include(fmt::format("attention/{}.cuh", form));

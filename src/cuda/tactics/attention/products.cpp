@@ -138,11 +138,12 @@ std::vector<Proposal> propose(const Problem& problem) {
   const Node& node = graph[*anchor];
   const auto& [dtype, shape] = node.type;
   const Shape& key = graph[node.operands[1]].type.shape;
-  const std::optional<Value> bias = Masking::of(graph, node).bias;
+  const Masking masking = Masking::of(graph, node);
+  const std::optional<Value> bias = masking.bias;
   const auto [narrower, wider] = std::minmax({key[3].value(), shape[3].value()});
   const Expr scores = shape[0] * shape[1] * shape[2] * key[1];
   if (!is_library_dtype(dtype, target) || wider <= kWidestFusedHead || narrower == 0 ||
-      !is_less(0, key[1]) || !key[2].is_constant() ||
+      masking.edit || !is_less(0, key[1]) || !key[2].is_constant() ||
       scores.range().max > kMostSlabs * kSlabScores ||
       (bias && size_of(graph[*bias].type.dtype) > size_of(compute_type(dtype)))) {
     return {};

@@ -1,9 +1,11 @@
 #include "cuda/tactics/attention/ranges.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/jit/parts.h"
 #include "cuda/tactics/attention/operands.h"
+#include "ir/edit.h"
 #include "ir/masking.h"
 
 namespace cupola::cuda {
@@ -13,6 +15,21 @@ namespace {
 constexpr int kBlocks = 256, kThreads = 512;
 /// With a higher fill, the norms would seldom prove anything.
 constexpr double kHighestFill = -5000;
+
+/// How far hidden scores lie below shown ones: by `fill`, less what the products times `scale` make
+/// up.
+struct Margin {
+  double scale, fill;
+};
+
+/// None if a bias or an edit could make up for any fill.
+std::optional<Margin> margin_of(const Node& attention, const Masking& masking) {
+  if (!masking.bias && !masking.edit) return Margin{attention.real("scale"), masking.fill};
+  if (masking.replaces == Masking::Replaces::score && masking.fill == -INFINITY)
+    return Margin{0, masking.fill};
+  const std::optional<double> cap = masking.edit ? cap_of(*masking.edit) : std::nullopt;
+  return cap ? std::optional(Margin{0, masking.fill + 3 * *cap}) : std::nullopt;
+}
 
 Operand take_norms(const Node& attention, Emitter& emitter) {
   const DType dtype = attention.type.dtype;
@@ -67,7 +84,8 @@ bool suits_ranges(const Problem& problem, const Node& attention, const MaskLayou
   const Graph& graph = problem.region.graph;
   const Masking masking = Masking::of(graph, attention);
   const Range keys = graph[attention.operands[1]].type.shape[1].range();
-  if (!(masking.hides_future || mask.by_query) || masking.bias || !(masking.fill <= kHighestFill) ||
+  const std::optional<Margin> margin = margin_of(attention, masking);
+  if (!(masking.hides_future || mask.by_query) || !margin || !(margin->fill <= kHighestFill) ||
       attention.integer("causal") != 0 || keys.min == 0 || keys.max > 1 << 30) {
     return false;
   }
@@ -103,13 +121,14 @@ Emitter::Strided find_ranges(Emitter& emitter, const Node& attention, int tile) 
                           dense_strides(shape)};
   for (int axis : {0, 1}) ranges.strides[axis] = shape[axis] == 1 ? 0 : ranges.strides[axis];
 
+  const Margin margin = margin_of(attention, masking).value();
   const std::vector arguments{text.pointer("attention::KeyRange", ranges.operand),
                               text.pointer("const u32", norms),
                               shown,
                               text.size(queries),
                               text.size(emitter.builder().shape(attention.operands[1])[1]),
-                              spell(attention.real("scale")),
-                              spell(masking.fill)};
+                              spell(margin.scale),
+                              spell(margin.fill)};
   Writer& out = text.out();
   std::move(text).launch(element_count(shape), {32, 0}, [&] {
     out.line("attention::find_range<{}, Index>({}, {});", tile, kOwnTile,

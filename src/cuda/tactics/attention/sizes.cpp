@@ -19,11 +19,13 @@ constexpr int kFewQueries = 16;
 constexpr int kMostRegisters = 232;
 
 /// What a thread holds of the mask and the bias, for this many scores in `rows` rows.
-int mask_registers(const MaskLayouts& masks, int packed, int scores, int rows) {
+int mask_registers(const MaskLayouts& masks, const AttentionTiling& t, int scores, int rows) {
   const auto registers = [&](const MaskLayout& mask) {
-    return (mask.varies(packed) ? scores : scores / rows) / mask.run * ((mask.bytes + 3) / 4);
+    return (mask.varies(t.packed) ? scores : scores / rows) / mask.run * ((mask.bytes + 3) / 4);
   };
-  return registers(masks.mask) + registers(masks.bias);
+  const ScorerCost scorer = masks.scorer(t);
+  return registers(masks.mask) + registers(masks.bias) + scorer.registers +
+         rows * scorer.row_registers;
 }
 
 /// Roughly the instructions that a mask or a bias adds for each score.
@@ -46,7 +48,7 @@ int registers(const AttentionTiling& tiling, const AttentionSizes& sizes, const 
   const int queries = has_bytes ? warp_queries * sizes.depth / 128 : 0;
   const int copies = tiling.keys * held / (has_bytes ? 4 : 2) / tiling.threads();
   return (scores + sums) * words + copies + queries +
-         mask_registers(sizes.masks, tiling.packed, scores, std::max(warp_queries / 8, 1)) + others;
+         mask_registers(sizes.masks, tiling, scores, std::max(warp_queries / 8, 1)) + others;
 }
 
 }  // namespace
@@ -94,7 +96,7 @@ int64_t AttentionSizes::tiles(const AttentionTiling& t) const {
 bool AttentionSizes::fit(AttentionTiling& t, const Target& target) const {
   constexpr int kThreadRegisters = 255, kRegisterFile = 65536;
   if (t.form == Form::wgmma) {
-    const int held = t.keys * 3 / 4 + t.columns / 2 + mask_registers(masks, 1, t.keys / 2, 2);
+    const int held = t.keys * 3 / 4 + t.columns / 2 + mask_registers(masks, t, t.keys / 2, 2);
     return held + 32 <= std::min(t.roles().registers(), kMostRegisters) &&
            Footprint{t.threads(), 0}.admits_wgmma(std::max(t.keys, t.columns));
   }
@@ -132,7 +134,7 @@ Counts AttentionSizes::counts(const AttentionTiling& t) const {
                query_bytes = own_rows * whole_depth * bytes;
   const double each_score = (is_fma ? 20 : 5) + (rounds_weights ? 10 : 0) +
                             mask_instructions(masks.mask, t.packed) +
-                            mask_instructions(masks.bias, t.packed);
+                            mask_instructions(masks.bias, t.packed) + masks.scorer(t).instructions;
   const double loading = is_wgmma ? 0 : key_bytes / (is_fma ? bytes / 4 : 4);
   const double sums = own_rows * t.columns * t.key_warps;
   const int64_t partials = t.split > 1 ? sequences * queries * width * t.split : 0;

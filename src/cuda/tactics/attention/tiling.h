@@ -2,6 +2,8 @@
 
 // How an attention is divided among blocks and warps, and which divisions are worth timing.
 
+#include <functional>
+
 #include "cuda/jit/roles.h"
 #include "cuda/tactics/attention/quantized.h"
 #include "cuda/tactics/common/cost.h"
@@ -53,8 +55,17 @@ struct MaskLayout {
   [[nodiscard]] bool varies(int packed) const { return by_query || (by_head && packed > 1); }
 };
 
+/// What the functor of scorer.h takes of a thread.
+struct ScorerCost {
+  double instructions = 0;  ///< For each score.
+  int registers = 0, row_registers = 0;
+};
+
 struct MaskLayouts {
   MaskLayout mask, bias;
+  std::function<ScorerCost(const AttentionTiling&)> scorer = [](const AttentionTiling&) {
+    return ScorerCost{};
+  };
 };
 
 /// Tilings for an attention node of the problem. The first has no need of tensor cores, and splits
