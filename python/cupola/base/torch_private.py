@@ -87,6 +87,8 @@ RECURRENT_WEIGHTS = "_flat_weight"  # How the names of a recurrent layer's lists
 
 def storage_key(tensor: torch.Tensor) -> int:
     """What the tensors of one storage have in common while it lives, even if they are fake."""
+    while is_functorch_wrapper(tensor):
+        tensor = _torch._C._functorch.get_unwrapped(tensor)
     return int(tensor.untyped_storage()._cdata)
 
 

@@ -91,7 +91,8 @@ def _outcome(
         else:
             names[node], state[name] = name, node
     for node in graph.find_nodes(op="get_attr"):
-        names[node] = getattr(trace.program.graph_module, str(node.target)).code
+        held = getattr(trace.program.graph_module, str(node.target))
+        names[node] = held.code if isinstance(held, fx.GraphModule) else repr(held)
     values = Values(numbers, names, sizes)
     values.add(node for node in graph.nodes if node.op != "output")
     return values.of([graph.output_node().args, trace.inputs, state]), values.assertions

@@ -24,6 +24,7 @@ from cupola.capture.origin import place
 from cupola.capture.refusals import CaptureError, brief
 from cupola.capture.tracing import tensor_inputs, tracing
 from cupola.errors import UnsupportedError
+from cupola.lower import flex
 from cupola.options import Options
 
 # In training mode these update running statistics, though their schemas do not say so.
@@ -55,7 +56,7 @@ def decompose(program: ExportedProgram, device: torch.device, options: Options) 
         answered = _questions_answered(program, table)
         idle_dropout = _idle_dropout_as_alias(program.graph)
         with tracing(), answered, torch.no_grad(), idle_dropout, linalg_checks_kept():
-            with _written_buffers_untied(program):
+            with _written_buffers_untied(program), flex.spelled_out(program.graph_module):
                 program = program.run_decompositions(table)
             if program.graph_signature.input_tokens:  # A routine keeps effects in order anyway.
                 program = without_effect_tokens(program)
