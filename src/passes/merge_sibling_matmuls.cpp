@@ -4,6 +4,7 @@
 #include "ir/analysis.h"
 #include "ir/rewrite.h"
 #include "passes/passes.h"
+#include "passes/rotations.h"
 #include "passes/siblings.h"
 #include "passes/views.h"
 
@@ -76,7 +77,7 @@ bool take_step(Projection& projection, const Graph& graph, const Values& readers
 std::map<Value, std::vector<Projection>> find_families(const Graph& graph,
                                                        const PassContext& context) {
   const std::vector<Values> users = users_of(graph);
-  const std::vector<bool> constants = constants_of(graph);
+  const std::vector<bool> constants = constants_of(graph), is_rotated = ahead_of_rotations(graph);
   std::map<std::tuple<Value, int64_t, DType, std::vector<Step>>, std::vector<Projection>> by_input;
   for (Value value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
@@ -91,9 +92,11 @@ std::map<Value, std::vector<Projection>> find_families(const Graph& graph,
     while (take_step(projection, graph, users[projection.result], constants)) {
     }
     // Scalar work that follows a slice of the merged product could no longer be its epilogue, and
-    // a slice that starts off a 16-byte boundary would slow whatever reads it.
+    // a slice that starts off a 16-byte boundary would slow whatever reads it. What is
+    // rotated must be stored in any case.
     const bool has_epilogue = std::ranges::any_of(users[projection.result], [&](Value user) {
-      return user == kResult || category(graph[user].op) == Category::scalar;
+      return user == kResult ||
+             (category(graph[user].op) == Category::scalar && !is_rotated[projection.result]);
     });
     if (has_epilogue || !is_multiple(node.type.shape.back(), 8)) continue;
     by_input[{node.operands[0], node.integer("tf32"), graph[weights].type.dtype, projection.steps}]

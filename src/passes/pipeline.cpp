@@ -42,6 +42,7 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.
     CUPOLA_PASS(simplify),
     CUPOLA_OPTIONAL_PASS(shorten_linear_maps),  // After narrowing, to keep a moved sum wide.
+    CUPOLA_PASS(fuse_rotations),
     CUPOLA_PASS(simplify),
     CUPOLA_PASS(merge_equal_values),
     CUPOLA_PASS(gather_siblings),

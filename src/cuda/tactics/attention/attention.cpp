@@ -138,8 +138,7 @@ std::vector<Proposal> propose(const Problem& problem) {
 
   std::vector<Proposal> proposals;
   if (masking.bias) {
-    proposals =
-        after_writing(graph[*masking.bias].type, tilings(masks), problem);
+    proposals = after_writing(graph[*masking.bias].type, tilings(masks), problem);
   }
   std::map<std::tuple<Form, int, int>, ScorerCost> costs;
   const auto cost = [&](const AttentionTiling& t) {
