@@ -33,6 +33,7 @@ const Backend& backend() {
       kTwoProducts,
       kThreeProducts,
       kGatedProduct,
+      kGemv,
       kSummedProducts,
       kRelayedProduct,
       kRelayedSum,
@@ -69,6 +70,7 @@ const Backend& backend() {
       kBag,
       kRouted,
       kScatter,
+      kSideBySide,
       kNms,
       kRoiAlign,
   };

@@ -9,6 +9,22 @@
 #include "ir/builder.h"
 
 namespace cupola {
+namespace {
+
+/// Whether `output` is a scatter into `input` or counts it up, and nothing else in the region reads
+/// either.
+bool only_updates(const Graph& region, Value output, Value input) {
+  const bool scatters =
+      region[output].op == Op::scatter && base_of(region, region[output]) == input;
+  if (!scatters && counter_under(region, output) != input) return false;
+  const std::vector<Values> users = users_of(region);
+  for (Value value = output; users[value].size() == 1; value = region[value].operands[0]) {
+    if (value == input) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Partition::Partition(const Graph& graph, std::set<std::string> live)
     : graph_(decompose(graph)), live_(std::move(live)) {
@@ -89,9 +105,16 @@ Site Partition::site(int first, int count) const {
 }
 
 bool Partition::is_in_place(const Site& site) const {
-  return std::ranges::any_of(site.outputs, [&](Value output) {
-    return std::ranges::any_of(site.inputs, [&](Value v) { return home(v) == home(output); });
-  });
+  const Graph& region = site.region.graph;
+  for (size_t output = 0; output < site.outputs.size(); ++output) {
+    for (size_t input = 0; input < site.inputs.size(); ++input) {
+      if (home(site.inputs[input]) == home(site.outputs[output]) &&
+          !only_updates(region, region.outputs[output], region.inputs[input])) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 Value Partition::home(Value value) const {

@@ -213,6 +213,7 @@ class Grouping {
     // Each tile of the product would quantise its rows again.
     if (graph_[value].op == Op::quantize && head(group).op == Op::matmul) return false;
     if (head(group).op == Op::launch) return false;  // It reads only what is in memory.
+    if (makes_few_queries(value, head(group))) return false;
     if (head(group).op == Op::scatter) {
       // To work in place, it must not read what it is writing.
       const Value base = base_of(graph_, head(group));
@@ -226,6 +227,14 @@ class Grouping {
     // A tactic may have to store an anchor's operand, which must then be no larger than this.
     const auto expands = [&](Value view) { return graph_[view].op == Op::broadcast; };
     return reads.size() == 1 && std::ranges::none_of(reads.begin()->path, expands);
+  }
+
+  /// Whether `value` is a sum that gives an attention its few queries, as a rotary embedding is. It
+  /// has to be stored anyway, and as a region of its own it may share the kernel before it.
+  [[nodiscard]] bool makes_few_queries(Value value, const Node& reader) const {
+    constexpr int64_t kFewQueries = 16;
+    if (reader.op != Op::attention || reader.type.shape[1].range().max > kFewQueries) return false;
+    return value == source_of(graph_, reader.operands[0]) && graph_[value].op == Op::add;
   }
 
   /// Whether its readers would reach the operands of `value` through too many reshapes.
@@ -293,6 +302,15 @@ Value base_of(const Graph& graph, const Node& update) {
   const Value first = update.operands[0];
   return look_through_reshapes(
       graph, update.op == Op::written ? graph[first].operands[update.integer("index")] : first);
+}
+
+std::optional<Value> counter_under(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  if (node.op != Op::add || node.type.dtype != DType::i64 || node.type.elements() != 1 ||
+      graph[node.operands[0]].op != Op::input || graph[node.operands[1]].op != Op::literal) {
+    return std::nullopt;
+  }
+  return node.operands[0];
 }
 
 std::vector<Values> group(const Graph& graph, const Values& stored) {

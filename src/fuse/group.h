@@ -14,6 +14,9 @@ Value source_of(const Graph& graph, Value value);
 /// The value whose memory a scatter, or what a launch has written, could take over.
 Value base_of(const Graph& graph, const Node& update);
 
+/// The input that `value` adds a number to, if it is a single integer, as a cache's length is.
+std::optional<Value> counter_under(const Graph& graph, Value value);
+
 /// A concat with this many operands is a kernel of its own, which can branch among them.
 constexpr size_t kMostParts = 32;
 

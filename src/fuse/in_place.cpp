@@ -107,21 +107,28 @@ bool InPlace::comes_after(std::vector<int> groups, int other) const {
 }
 
 std::vector<Values> InPlace::groups() const {
-  // Of the groups that are ready, the one that came first goes next.
+  // Of the groups that are ready, the one that came first goes next. But the counters that each
+  // layer of a language model may have go last, where they split no run and can share a kernel.
   std::vector<size_t> waits_for;
   std::vector<std::vector<int>> after(groups_.size());
-  std::set<int> ready;
+  std::set<std::pair<bool, int>> ready;
+  const auto make_ready = [&](int group) {
+    const Value last = groups_[group].back();
+    ready.emplace(after[group].empty() && counter_under(graph_, last).has_value(), group);
+  };
   for (int group = 0; group < std::ssize(groups_); ++group) {
     waits_for.push_back(before_[group].size());
     for (int earlier : before_[group]) after[earlier].push_back(group);
-    if (before_[group].empty()) ready.insert(group);
+  }
+  for (int group = 0; group < std::ssize(groups_); ++group) {
+    if (before_[group].empty()) make_ready(group);
   }
   std::vector<Values> ordered;
   while (!ready.empty()) {
-    const int group = ready.extract(ready.begin()).value();
+    const int group = ready.extract(ready.begin()).value().second;
     ordered.push_back(groups_[group]);
     for (int later : after[group]) {
-      if (--waits_for[later] == 0) ready.insert(later);
+      if (--waits_for[later] == 0) make_ready(later);
     }
   }
   return ordered;

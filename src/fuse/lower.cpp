@@ -258,12 +258,12 @@ class Lowering {
     Shape destination;
     std::optional<int> is_inside;
     for (size_t axis = 0; axis < to.size(); ++axis) {
-      const int index = at(node.operands[axis + 1], row_coordinates_, {});
+      const int index = at(node.operands[axis + 1], full_coordinates_, {});
       destination.push_back(coordinate(index, to[axis], {}));
       is_inside = and_within(is_inside, index, to[axis]);
     }
     const int condition = is_inside ? *is_inside : literal(int64_t{1}, DType::boolean);
-    return {at(node.operands.back(), row_coordinates_, {}), flatten(destination, to),
+    return {at(node.operands.back(), full_coordinates_, {}), flatten(destination, to),
             Store::Scatter{parse_op(node.text("combine")), condition}};
   }
 

@@ -18,6 +18,24 @@ void for_each_size(const Node& node, Function f) {
   }
 }
 
+/// A reshape that only moves axes of size 1 keeps the other coordinates apart, even where one may
+/// be out of range, as it is in the part of a concatenation that an element does not come from.
+Shape reshape_source(const Shape& coordinates, const Shape& shape, const Shape& from) {
+  const auto without_ones = [](Shape sizes) {
+    std::erase(sizes, 1);
+    return sizes;
+  };
+  if (without_ones(shape) != without_ones(from))
+    return unflatten(flatten(coordinates, shape), from);
+  Shape source;
+  size_t axis = 0;
+  for (Expr size : from) {
+    while (size != 1 && shape[axis] == 1) ++axis;
+    source.push_back(size == 1 ? 0 : coordinates[axis++]);
+  }
+  return source;
+}
+
 }  // namespace
 
 std::vector<Values> users_of(const Graph& graph) {
@@ -67,7 +85,7 @@ std::vector<Expr> symbols_of(const Graph& graph) {
 
 Shape view_source(const Graph& graph, const Node& view, const Shape& coordinates) {
   const Shape& from = graph[view.operands[0]].type.shape;
-  if (view.op == Op::reshape) return unflatten(flatten(coordinates, view.type.shape), from);
+  if (view.op == Op::reshape) return reshape_source(coordinates, view.type.shape, from);
   Shape source(from.size());
   if (view.op == Op::unfold) {
     const size_t spatial = from.size() - 2;

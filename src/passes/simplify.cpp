@@ -11,6 +11,11 @@ namespace {
 
 bool is_empty(const Type& type) { return type.elements() == 0; }
 
+/// As the positions of a single token are, counted from the first.
+bool is_zero(const Node& node) {
+  return node.is_literal(0) || (node.op == Op::iota && node.type.shape[node.integer("axis")] == 1);
+}
+
 /// Whether every value of `from` is a value of `to`.
 bool is_exact_cast(DType from, DType to) {
   if (from == DType::boolean) return true;
@@ -62,7 +67,9 @@ std::optional<Value> simplify_scalar(Builder& b, const Node& node) {
       if (b[y].is_literal(1)) return x;
       break;
     case Op::add:  // For floats it is no identity: -0 + 0 is +0.
-      if (!is_float(node.type.dtype) && b[y].is_literal(0)) return x;
+      if (is_float(node.type.dtype)) break;
+      if (is_zero(b[y])) return x;
+      if (is_zero(b[x])) return y;
       break;
     case Op::where:
       if (b[x].op == Op::literal) return b[x].is_literal(0) ? y : node.operands[1];

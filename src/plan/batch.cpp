@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "plan/agreement.h"
 #include "plan/link.h"
+#include "plan/scatter.h"
 #include "plan/trial.h"
 
 namespace cupola {
@@ -98,9 +99,10 @@ class Judge {
         return {{"rejected", "wrong numbers"}};
       }
       if (!keeps_nans(with_nan(executable), expected_nans_)) return {{"rejected", "loses a NaN"}};
-      const Trial::Recorded recorded = copies_ > 1 ? trial_.record_cold(executable, runs_, copies_)
-                                                   : trial_.record(executable, runs_);
-      return {{"microseconds", trial_.time(recorded, to_beat)}, {"copies", copies_}};
+      const std::optional<Fragment> in_place = without_base_copies(fragment, region_.graph);
+      return {
+          {"microseconds", in_place ? time(load(*in_place), to_beat) : time(executable, to_beat)},
+          {"copies", copies_}};
     } catch (const OutOfMemory&) {
       throw;  // It says nothing of the candidate.
     } catch (const Error& error) {
@@ -113,6 +115,12 @@ class Judge {
   Executable load(const Fragment& fragment) {
     return {fragment.plan, compiler_.binaries(fragment), device_,
             [&](const std::string& input) { return trial_.input(std::stoi(input)); }};
+  }
+
+  double time(const Executable& executable, double to_beat) {
+    return trial_.time(copies_ > 1 ? trial_.record_cold(executable, runs_, copies_)
+                                   : trial_.record(executable, runs_),
+                       to_beat);
   }
 
   Samples with_nan(const Executable& executable) {
@@ -166,7 +174,11 @@ int copies_to_stay_cold(const Region& region, const PlanOptions& options) {
     (region.inputs[i] == Storage::weight ? weights : others) +=
         graph[graph.inputs[i]].type.bytes().evaluate(options.usual);
   }
-  for (Value output : graph.outputs) others += graph[output].type.bytes().evaluate(options.usual);
+  for (Value output : graph.outputs) {
+    // Of a scatter's base, which is counted above, and of its result, little is touched.
+    const int64_t bytes = graph[output].type.bytes().evaluate(options.usual);
+    others += graph[output].op == Op::scatter ? -bytes : bytes;
+  }
   if (weights <= kWeightsDominate * others) return 1;
   // A cache does not evict strictly by age, so the copies fill it twice.
   const int64_t copies = (2 * cache + weights - 1) / weights;

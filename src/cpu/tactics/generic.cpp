@@ -16,7 +16,7 @@ std::vector<Proposal> propose(const Problem& problem) {
 
 void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
   if (!problem.region.anchor(Op::scatter)) return;
-  copy_base(backend(), problem, emitter);
+  copy_base(problem.region.graph.outputs[0], backend(), problem, emitter);
   apply_updates(backend(), problem, emitter);
 }
 

@@ -6,6 +6,9 @@
 //
 // The blocks that split the keys take a tile each in turn, so they share any stretch of them
 // evenly.
+//
+// It also adds kAhead: how many tiles to bring into the L2 cache before the wait for the previous
+// kernel. That cache is coherent, so even tiles that an earlier kernel is writing may be asked for.
 
 #include "attention/common.cuh"
 #include "core/copy.cuh"
@@ -26,6 +29,22 @@ class KeyTiles {
   CUPOLA_DEVICE KeyTiles(const Work<Config>& work, typename Config::Shared& shared)
       : work_(work), shared_(shared), end_(work.first_key + work.rank * kKeys) {}
 
+  /// Before the wait for the previous kernel, which the mask too may yet come from. What is read of
+  /// it here is only a guess, and stays out of the L1 cache.
+  static CUPOLA_DEVICE void guess_first(const Work<Config>& work) {
+    if (!kFetchesAhead || threadIdx.x >= kScanned) return;
+    const Index key = (work.rank + Index(threadIdx.x) * work.arguments.split) * kKeys;
+    bool is_shown = key < work.keys;
+    if (Config::kSkips && is_shown) {
+      const auto flag = [&](int offset) -> u8 {
+        return work.template load_mask<volatile u8>(work.arguments.mask, 0, key, offset);
+      };
+      is_shown = (flag(0) | flag(work.keys_from(key) - 1)) != 0;
+    }
+    const int before = __popc(__ballot_sync(~0u, is_shown) & (1u << threadIdx.x) - 1);
+    if (is_shown && before < Config::kAhead) fetch_ahead(work, key);
+  }
+
   /// The next tile's first key, which is work.keys or more if there is none. The whole block must
   /// call this, after the wait for the previous kernel.
   CUPOLA_DEVICE Index next() {
@@ -44,6 +63,19 @@ class KeyTiles {
   }
 
  private:
+  static constexpr bool kFetchesAhead = Config::kAhead > 0 && CUPOLA_CAPABILITY >= 90;
+
+  /// Only where a tile lies in one piece, as in a cache of [batch, head, token, head size].
+  static CUPOLA_DEVICE void fetch_ahead(const Work<Config>& work, Index key) {
+    const auto fetch = [&](const auto* tile, i64 token_stride, int width) {
+      if (token_stride == width) prefetch_bytes(tile, work.keys_from(key) * width * sizeof(*tile));
+    };
+    fetch(work.key(key), work.arguments.key.token_stride, Config::kDepth);
+    if constexpr (Config::kColumns >= Config::kWidth) {
+      fetch(work.value(key), work.arguments.value.token_stride, Config::kWidth);
+    }
+  }
+
   CUPOLA_DEVICE int stride() const { return kKeys * static_cast<int>(work_.arguments.split); }
 
   /// Bit i says whether any row sees one of this thread's keys in tile i from end_ on.

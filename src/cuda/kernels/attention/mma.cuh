@@ -67,8 +67,10 @@ class MmaForm {
     const Fetcher<KeyTile> keys(shared_.keys, work_.key(0), all.key.token_stride);
     const ValueFetcher values(shared_.values, work_.value(0), all.value.token_stride);
 
+    if (Config::kAhead > 0) let_next_kernel_start();
+    KeyTiles<Config>::guess_first(work_);
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    if (Config::kAhead == 0) let_next_kernel_start();
     auto query_copies = queries.gather(
         [&](int row) { return Config::kPacked == 1 ? 0 : work_.query(row) - work_.query(0); },
         work_.rows, Config::kDepth);

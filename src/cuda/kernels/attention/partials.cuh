@@ -58,7 +58,7 @@ struct Dense {
 };
 
 /// The second kernel, in which kLanes adjacent lanes share the parts of a run of the result. Config
-/// also has Element, Index, kWidth, kSplit, kLateScale, kHeadsOutside and kThreads.
+/// also has Element, Index, kWidth, kSplit, kAhead, kLateScale, kHeadsOutside and kThreads.
 template <class Config, class Epilogue>
 CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, typename Config::Index batches,
                          typename Config::Index queries, typename Config::Index heads, bool is_safe,
@@ -79,9 +79,10 @@ CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, typename Config::
   const Index token = line / heads, head = line % heads;
   const Index outer = Config::kHeadsOutside ? token / queries * heads + head : token;
   const Index inner = Config::kHeadsOutside ? token % queries : head;
+  if (Config::kAhead > 0) let_next_kernel_start();
   epilogue.prefetch(outer, inner, run);
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (Config::kAhead == 0) let_next_kernel_start();
   epilogue.load(outer, inner, run);
 
   Run<Real, kRun> results[kEach] = {};

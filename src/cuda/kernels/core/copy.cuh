@@ -143,6 +143,13 @@ CUPOLA_DEVICE void copy_async(SharedAddress to, const void* from, bool is_inside
 
 #endif
 
+/// Starts to bring whole aligned chunks into the L2 cache, on sm_90 and later.
+CUPOLA_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+#if CUPOLA_CAPABILITY >= 90
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 /// Whether copies stay in registers until they are landed.
 constexpr bool kCopiesAreHeld = CUPOLA_CAPABILITY < 80;
 

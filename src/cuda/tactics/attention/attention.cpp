@@ -36,6 +36,7 @@ std::vector<Constant> result_constants(const Graph& graph, const Node& node,
   return {{"kWidth", node.type.shape[3]},
           {"kHeadsOutside", result.has_heads_outside()},
           {"kLateScale", spell(late_scale(graph, node, t.form))},
+          {"kAhead", t.ahead},
           {"kSplit", t.split}};
 }
 

@@ -74,7 +74,9 @@ std::string AttentionResult::print(Instantiation& text) const {
 AttentionResult::Partials AttentionResult::allocate_partials(Emitter& emitter, Expr tiles,
                                                              const Bindings& usual) const {
   const Expr blocks = tiles.evaluate(usual) * tiling_.split;
-  const Expr split = min(max(blocks / max(tiles, 1), 1), tiling_.split);
+  const Graph& graph = emitter.graph();
+  const Expr key_tiles = ceil_div(graph[graph[anchor_].operands[1]].type.shape[1], tiling_.keys);
+  const Expr split = min(max(min(blocks / max(tiles, 1), key_tiles), 1), tiling_.split);
   const Expr parts = min(lines() * tiling_.split, max(lines(), blocks * tiling_.queries));
   const Expr part = round_up(type_.shape[3], kRun) + kRun;
   return {emitter.scratch(parts * part * size_of(compute_type(type_.dtype))), split};

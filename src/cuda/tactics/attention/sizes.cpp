@@ -67,6 +67,7 @@ AttentionSizes::AttentionSizes(const Problem& problem, const Node& node, const M
   is_causal = node.integer("causal") != 0 || (ranged && masking.hides_future);
   keys = is_causal ? std::min(value[1], queries) : value[1];
   skips = masking.mask && masking.fill == -INFINITY && queries <= kFewQueries && keys > kFewKeys;
+  most_keys = skips ? graph[node.operands[1]].type.shape[1].range().max : keys;
 
   const Expr group = node.type.shape[2] / graph[node.operands[1]].type.shape[2];
   if (group.is_constant() && group.value() > 1 && queries < kWarpgroupQueries) {
@@ -112,6 +113,16 @@ bool AttentionSizes::fit(AttentionTiling& t, const Target& target) const {
       static_cast<int>(std::min<int64_t>({queued, kMostResident, target.shared_bytes / shared_bytes,
                                           kRegisterFile / (t.threads() * needed)}));
   return true;
+}
+
+int AttentionSizes::ahead(const AttentionTiling& t, const Target& target) const {
+  constexpr int64_t kAheadBytes = 48 << 10;  // For each multiprocessor.
+  if (t.form != Form::mma || queries > kFewQueries || keys <= kFewKeys || is_causal ||
+      is_narrow(dtype) || rounds_weights || padded_bytes > 0 || !hardware_of(target).has.pdl) {
+    return 0;
+  }
+  const int64_t bytes = t.resident_blocks * t.keys * (depth + width) * size_of(dtype);
+  return static_cast<int>(std::min<int64_t>(tiles_over(kAheadBytes, bytes), 8));
 }
 
 Counts AttentionSizes::counts(const AttentionTiling& t) const {

@@ -25,12 +25,16 @@ struct AttentionSizes {
   [[nodiscard]] int64_t tiles(const AttentionTiling& t) const;
   /// Whether a block fits. If so, this settles how many share a multiprocessor.
   bool fit(AttentionTiling& t, const Target& target) const;
+  /// How many tiles of keys a block that fits should fetch ahead.
+  [[nodiscard]] int ahead(const AttentionTiling& t, const Target& target) const;
   /// With wgmma a tile is one warpgroup's, and otherwise a block's.
   [[nodiscard]] Counts counts(const AttentionTiling& t) const;
 
   DType dtype;
   MaskLayouts masks;
   int64_t sequences, queries, keys, width;
+  /// What few queries may meet in a call. A cache that grows is tuned while it is still short.
+  int64_t most_keys;
   int depth, packed = 1;
   bool is_causal, skips, ranged;
   bool rounds_weights;

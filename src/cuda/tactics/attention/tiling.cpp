@@ -15,6 +15,7 @@ using Sizes = AttentionSizes;
 /// No GPU has the shared memory for a tile of wider heads.
 constexpr int kLargestTensorCoreHead = 2048;
 constexpr int kChunkBytes = 16;
+constexpr int64_t kLongGrowth = 4;
 
 bool suits_tensor_cores(const Node& node, const Sizes& sizes, const Target& target) {
   const auto suits = [](int64_t head) { return 0 < head && head <= kLargestTensorCoreHead; };
@@ -116,8 +117,8 @@ std::vector<AttentionTiling> split_keys(const std::vector<AttentionTiling>& tili
   std::vector<AttentionTiling> splits;
   for (AttentionTiling t : tilings) {
     const auto split_for = [&, tiles = std::max<int64_t>(sizes.tiles(t), 1)](int64_t each) {
-      return static_cast<int>(std::min(
-          {each * target.multiprocessors / tiles, tiles_over(sizes.keys, t.keys), kLargestSplit}));
+      return static_cast<int>(std::min({each * target.multiprocessors / tiles,
+                                        tiles_over(sizes.most_keys, t.keys), kLargestSplit}));
     };
     t.split = split_for(blocks);
     // A little of a cache is then shared among more blocks.
@@ -137,8 +138,9 @@ void shortlist(const std::vector<AttentionTiling>& tilings, size_t count, const 
   std::vector<std::pair<AttentionTiling, Estimate>> candidates;
   for (AttentionTiling tiling : tilings) {
     tiling.ranged = sizes.ranged;
-    if (sizes.fit(tiling, cost.target()))
-      candidates.emplace_back(tiling, cost.estimate(sizes.counts(tiling)));
+    if (!sizes.fit(tiling, cost.target())) continue;
+    tiling.ahead = sizes.ahead(tiling, cost.target());
+    candidates.emplace_back(tiling, cost.estimate(sizes.counts(tiling)));
   }
   std::ranges::stable_sort(candidates, {},
                            [](const auto& each) { return each.second.microseconds; });
@@ -212,8 +214,13 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
     const bool has_mma = proposals.back().config.at("form") == "mma";
     const Sizes& own = has_mma ? for_mma : sizes;
     const std::vector whole = has_mma ? mma_tilings(own) : fma_tilings(sizes);
+    const auto unsplit = std::ssize(proposals);
     for (int blocks = 1; blocks <= Sizes::kMostResident; ++blocks)
       shortlist(split_keys(whole, blocks, own, target), 2, own, cost, proposals);
+    // What gains a little on a short cache would take many times too long once that has grown.
+    if (sizes.most_keys >= kLongGrowth * sizes.keys && std::ssize(proposals) > unsplit) {
+      proposals.erase(proposals.begin() + 1, proposals.begin() + unsplit);
+    }
   }
   if (tensor_cores && hardware_of(target).has.wgmma && atom_for(node)->transposes && has_keys &&
       sizes.width % 4 == 0 && !sizes.skips && !sizes.rounds_weights) {

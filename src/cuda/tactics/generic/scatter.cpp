@@ -73,7 +73,7 @@ std::vector<Proposal> propose(const Problem& problem) {
 
 void build(const Problem& problem, const Json& /*config*/, Emitter& emitter) {
   const Value scatter = problem.region.anchors()[0];
-  copy_base(backend(), problem, emitter);
+  copy_base(scatter, backend(), problem, emitter);
   if (emitter.graph()[scatter].integer("ordered") != 0) {
     apply_in_order(scatter, problem, emitter);
   } else {

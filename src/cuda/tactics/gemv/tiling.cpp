@@ -1,0 +1,121 @@
+#include "cuda/tactics/gemv/tiling.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+
+#include "cuda/tactics/common/factors.h"
+#include "cuda/tactics/gemv/prologue.h"
+
+namespace cupola::cuda::gemv {
+namespace {
+
+/// The most results that a thread keeps operands for.
+constexpr int kMostRounds = 8;
+
+/// A block takes all the rows if it can, as each further tile of them reads the weights again. But
+/// room for more than 16 would slow the usual call, unless that has them.
+int rows_of_a_block(const Problem& problem, const Layers& layers) {
+  const int64_t wanted = layers.rows.evaluate(problem.usual) > 16 ? kMostRows : 16;
+  return static_cast<int>(std::min(layers.rows.range().max, wanted));
+}
+
+/// As many rows go side by side as there usually are, if their threads can hold them. 0 if even the
+/// whole block cannot.
+int team_for(int threads, int64_t rows, int64_t depth) {
+  const int64_t runs = depth / 8;
+  const auto widest = static_cast<int>(std::bit_ceil<uint64_t>(runs));
+  int team = std::max(threads / static_cast<int>(std::bit_ceil<uint64_t>(rows)), 32);
+  while (team < threads && tiles_over(runs, team) > kMostRuns / 2) team *= 2;
+  return tiles_over(runs, team) > kMostRuns ? 0 : std::min(team, widest);
+}
+
+/// The weights' way from memory, unless something else takes longer.
+double estimate(const Problem& problem, const Layers& layers, const Tiling& t, int shared_bytes) {
+  // Over a multiprocessor's share of the bandwidth: its own way to the L2 cache, and that cache's.
+  constexpr double kLoneSpeedup = 2.2, kCacheSpeedup = 1.8;
+  constexpr double kLatency = 1.5, kRowMicroseconds = 0.2;
+  const Target& target = problem.target;
+  const double rate = hardware_of(target).rates.bytes_a_microsecond;
+  const int64_t rows = layers.rows.evaluate(problem.usual);
+  int64_t blocks = 0;
+  for (const Member& member : layers.members) blocks += t.tiles_of(member);
+  const auto queued = static_cast<double>(tiles_over(blocks, target.multiprocessors));
+  const double mean = static_cast<double>(blocks) / target.multiprocessors;
+
+  const auto weights = static_cast<double>(t.lines() * layers.depth * layers.format().bits / 8);
+  const double fetched = weights + static_cast<double>(2 * rows * layers.depth);
+  const double resident = std::min<double>(queued, blocks_fitting(shared_bytes, target));
+  const double in_flight = resident * t.warps * t.stages * t.lines() * kPieceBytes;
+  const std::array bounds{mean * weights / rate, queued * fetched / (kLoneSpeedup * rate),
+                          mean * fetched / (kCacheSpeedup * rate),
+                          queued * weights / in_flight * kLatency};
+  double cubes = 0;
+  for (double bound : bounds) cubes += std::pow(bound, 6);
+  const auto turns = static_cast<double>(t.team ? tiles_over(rows * t.team, t.threads()) : 0);
+  // A block that takes much of a multiprocessor keeps the next kernel from fetching meanwhile.
+  const double crowding = 1 + 0.05 * shared_bytes / target.shared_bytes;
+  // The other templates' estimates are for weights in the L2 cache, and this one must compare.
+  constexpr double kCached = 0.4;
+  return 0.33 * kLaunchMicroseconds + kCached * std::pow(cubes, 1. / 6) * crowding +
+         turns * kRowMicroseconds + layers.strays * kLaunchMicroseconds;
+}
+
+}  // namespace
+
+int64_t Tiling::tiles_of(const Member& member) const { return tiles_over(member.lines(), lines()); }
+
+SharedLayout Tiling::shared(const Format& format, int64_t depth, DType element) const {
+  using Type = SharedType;
+  const int padding = 8 * 16 / format.bits;  // In elements.
+  const int streamed = team == 0 ? rows * (format.piece() + padding) * 2 : 0;
+  const int sums = rows * (lines() + 4) * 4;
+  const auto stage = static_cast<int>(
+      tiles_over(std::max<int64_t>(lines() * kPieceBytes + streamed, tiles_over(sums, stages)),
+                 kPieceBytes) *
+      kPieceBytes);
+  const auto whole = static_cast<int>(tiles_over(depth, format.piece()) * format.piece());
+  // With an odd pitch, the lines of a fragment cover the banks.
+  const int groups = static_cast<int>(depth / format.group) | 1;
+  return {{{"rings", Type::of(DType::u8), warps, stages, stage},
+           {"input", Type::of(element), team > 0 ? rows : 0, whole + padding},
+           {"scales", Type::of(DType::f32), format.is_narrow() ? lines() : 0, groups},
+           {"zeros", Type::of(element), format.has_zeros ? lines() : 0, groups},
+           {"offsets", Type::of(DType::f32), format.has_offsets ? lines() : 0, groups}}};
+}
+
+std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers, bool computes) {
+  const Format& format = layers.format();
+  const DType element = problem.region.graph[layers.input].type.dtype;
+  const int64_t pieces = tiles_over(layers.depth, format.piece());
+  const int rows = rows_of_a_block(problem, layers);
+  std::vector<Proposal> proposals;
+  for (int tiles : {1, 2, 4}) {
+    for (int warps : {4, 8, 16}) {
+      Tiling t{.rows = rows, .tiles = tiles, .warps = warps, .stages = 0};
+      if (computes)
+        t.team = team_for(t.threads(), layers.rows.evaluate(problem.usual), layers.depth);
+      if ((computes && t.team == 0) || (warps > 4 && warps > pieces) ||
+          rows * t.lines() > kMostRounds * t.threads()) {
+        continue;
+      }
+      const auto steps = static_cast<int>(tiles_over(pieces, warps));
+      std::set<int> choices;
+      for (int kibibytes : {32, 64, 96}) {
+        const int stages = std::min((kibibytes << 10) / (warps * t.lines() * kPieceBytes), steps);
+        if (stages >= std::min(2, steps)) choices.insert(stages);
+      }
+      for (int stages : choices) {
+        t.stages = stages;
+        const int bytes = t.shared(format, layers.depth, element).bytes();
+        // A norm's reductions have some shared memory of their own.
+        if (bytes + 8 * t.threads() > problem.target.shared_bytes) continue;
+        proposals.push_back({t, estimate(problem, layers, t, bytes)});
+      }
+    }
+  }
+  return proposals;
+}
+
+}  // namespace cupola::cuda::gemv

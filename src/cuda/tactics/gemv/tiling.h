@@ -1,0 +1,25 @@
+#pragma once
+
+// How a product of few rows is divided among blocks and warps, and which ways are worth timing.
+
+#include "cuda/tactics/gemv/layers.h"
+
+namespace cupola::cuda::gemv {
+
+/// kernels/gemv/ gives the meanings.
+struct Tiling {
+  int rows, tiles, warps, stages;
+  int team = 0;  ///< The threads that compute a row of the input, or 0 if that is streamed.
+
+  [[nodiscard]] int threads() const { return 32 * warps; }
+  [[nodiscard]] int lines() const { return 16 * tiles; }
+  /// How many tiles of columns a member has.
+  [[nodiscard]] int64_t tiles_of(const Member& member) const;
+  [[nodiscard]] SharedLayout shared(const Format& format, int64_t depth, DType element) const;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, rows, tiles, warps, stages, team)
+
+/// With an input that the blocks compute, or that they stream.
+std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers, bool computes);
+
+}  // namespace cupola::cuda::gemv

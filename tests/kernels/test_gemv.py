@@ -1,0 +1,209 @@
+"""Products of a few rows, with the norm before them and the rotation and cache write after them."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+from support.few_rows import Narrow, Step, norm
+from support.harness import Parts, assert_matches, build, check, place, relative_error
+from support.tuning import assert_all_right
+from torch import nn, randn
+from torch.export import Dim
+
+import cupola
+
+HALVES = [torch.float16, torch.bfloat16]
+LAYER = ["gemv", "attention", "gemv", "gemv", "gemv"]
+FORMATS = [
+    {"kind": "i8"},
+    {"kind": "u8", "group": 32, "zero": True},
+    {"kind": "e4m3"},
+    {"kind": "e5m2", "group": 256},
+    {"kind": "u4", "group": 128, "zero": True},
+    {"kind": "i4", "group": 32, "offset": True},
+]
+
+
+def tactics(compiled):
+    return [kernel.tactic for kernel in compiled.report.kernels]
+
+
+def name_of(format):
+    return "-".join(map(str, format.values()))
+
+
+@pytest.mark.parametrize(
+    ("style", "target"), [("llama", "sm_90"), ("gpt", "sm_80"), ("fused", "sm_89")]
+)
+def test_a_layer_is_five_kernels(style, target):
+    model = Step(style, layers=2).bfloat16()
+    compiled = build(model, place(model.inputs(2), "cpu", torch.bfloat16), target=target)
+    assert tactics(compiled)[1:] == LAYER * 2
+
+
+@pytest.mark.parametrize("style", ["qwen", "gemma"])
+def test_the_norms_of_heads_take_one_more_and_the_tables_only_one(style):
+    model = Step(style, layers=2).bfloat16()
+    compiled = build(model, place(model.inputs(2), "cpu", torch.bfloat16), target="sm_90")
+    layer = ["gemv", "side_by_side", "attention", "gemv", "gemv", "gemv"]
+    assert tactics(compiled)[:13] == ["side_by_side", *layer, *layer]
+
+
+def counted_step(layers):
+    """Each layer counts its own tokens, as those of transformers' static cache do."""
+
+    def forward(self, x, lengths, caches):
+        mask = (torch.arange(24, device=x.device) <= lengths[0])[None, None, None]
+        for i, block in enumerate(self.step.blocks):
+            position = torch.arange(1, device=x.device) + lengths[i]
+            lengths[i].add_(1)
+            x = block(x, *caches[2 * i : 2 * i + 2], position, mask, None)
+        return x
+
+    model = Parts(forward, step=Step("gpt", layers))
+    x, _, caches = model.step.inputs(1)
+    return model, (x, [torch.tensor(3) for _ in range(layers)], caches)
+
+
+@pytest.mark.gpu
+def test_the_counters_of_the_layers_share_the_last_kernel():
+    model, inputs = counted_step(3)
+    model, inputs = model.to("cuda", torch.float16), place(inputs, "cuda", torch.float16)
+    compiled, eager = build(model, inputs), copy.deepcopy(inputs)
+    assert tactics(compiled)[1:] == [*LAYER * 3, "side_by_side"]
+    for _ in range(3):
+        assert relative_error(compiled(*inputs), model(*eager)) < 0.01
+    assert [int(length) for length in inputs[1]] == [6] * 3
+
+
+def assert_step_matches(compiled, model, inputs):
+    """The caches too, of which only one place may change."""
+    eager = copy.deepcopy(inputs)
+    model(*eager)
+    assert_matches(lambda *given: compiled(*copy.deepcopy(given)), model, copy.deepcopy(inputs))
+    compiled(*inputs)
+    others = torch.arange(inputs[2][0].shape[2]) != inputs[1].cpu()
+    for ours, theirs in zip(inputs[2], eager[2], strict=True):
+        assert torch.equal(ours[:, :, others], theirs[:, :, others])
+        assert relative_error(ours[:, :, ~others], theirs[:, :, ~others]) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("style", "batch"), [("llama", 1), ("gpt", 3), ("fused", 16), ("qwen", 2), ("gemma", 9)]
+)
+def test_a_step_matches_eager(style, batch):
+    dtype = HALVES[batch % 2]
+    model = Step(style).to("cuda", dtype)
+    inputs = place(model.inputs(batch), "cuda", dtype)
+    compiled = build(model, inputs)
+    assert tactics(compiled).count("gemv") == 4
+    assert_step_matches(compiled, model, inputs)
+
+
+@pytest.mark.gpu
+def test_a_dynamic_batch_may_outgrow_a_block_and_the_bits_repeat():
+    model = Step("llama").to("cuda", torch.float16)
+    batch = {0: Dim("batch", min=1, max=40)}
+    example = place(model.inputs(2), "cuda", torch.float16)
+    compiled = build(model, example, dynamic_shapes=(batch, None, [batch, batch]))
+    assert tactics(compiled).count("gemv") == 4
+    for size in (1, 16, 35):
+        inputs = place(model.inputs(size, position=size % 24), "cuda", torch.float16)
+        assert_step_matches(compiled, model, inputs)
+        assert torch.equal(compiled(*inputs), compiled(*inputs))
+
+
+@pytest.mark.gpu
+def test_a_position_past_the_cache_writes_nothing_and_is_reported():
+    model = Step("llama").to("cuda", torch.float16)
+    x, position, caches = place(model.inputs(1), "cuda", torch.float16)
+    compiled = build(model, (x, position, caches))
+    before = copy.deepcopy(caches)
+    with pytest.raises(cupola.InputError):
+        [compiled(x, position + 19, caches).cpu() for _ in range(2)]
+    assert all(map(torch.equal, caches, before))
+
+
+@pytest.mark.gpu
+def test_kernels_that_start_far_ahead_see_no_old_buffer_or_state():
+    """All their blocks fit the GPU at once, and they take turns at a few buffers. A module's first
+    call overlaps nothing, so it gives the right bits."""
+    model = Step("llama", layers=6).to("cuda", torch.float16)
+    calls = [place(model.inputs(3, position, 600), "cuda", torch.float16) for position in (5, 590)]
+    modules = [build(model, inputs) for inputs in calls]
+    expected = [first(*copy.deepcopy(inputs)) for first, inputs in zip(modules, calls, strict=True)]
+    results = [modules[0](*copy.deepcopy(calls[turn % 2])) for turn in range(200)]
+    assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
+
+
+@pytest.mark.gpu
+def test_live_weights_are_read_where_they_lie_and_after_each_change():
+    model = nn.Sequential(norm(512), nn.Linear(512, 512), norm(512), nn.Linear(512, 640))
+    model = model.requires_grad_(False).to("cuda", torch.float16)
+    compiled = torch.compile(model, backend="cupola", options={"optimization_level": 0})
+    x = randn(2, 512).to("cuda", torch.float16)
+    for _ in range(4):
+        for parameter in model.parameters():
+            parameter.copy_(parameter.flip(0))
+        assert_matches(compiled, model, (x,))
+
+
+def random_layer(seed):
+    """With a norm or none, a residual or a gate, and sizes that fill neither pieces nor tiles."""
+    draw = random.Random(seed)
+    depth, width = 8 * draw.randint(100, 400), draw.randint(170, 300)
+    rows = [1, 7, 12, 32][seed % 4]
+    before = [nn.Identity(), norm(depth), norm(depth, nn.LayerNorm)][seed % 3]
+
+    def forward(self, x, y):
+        x = self.before(x)
+        return self.first(x).tanh() * self.second(x) if seed % 2 else self.first(x).relu() + y
+
+    layers = {"first": nn.Linear(depth, width), "second": nn.Linear(depth, width, bias=False)}
+    return Parts(forward, before=before, **layers), (randn(rows, depth), randn(rows, width))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_every_candidate_is_right(seed, tried):
+    check(*random_layer(seed), "cuda", HALVES[seed // 2], optimization_level=2)
+    assert_all_right([candidate for candidate in tried() if candidate["tactic"] == "gemv"])
+
+
+@pytest.mark.gpu
+def test_a_nan_or_an_infinity_stays_in_its_row():
+    x = randn(5, 1000)
+    x[1, 999], x[3, 0] = math.nan, math.inf
+    assert tactics(check(nn.Linear(1000, 200), [x], "cuda", torch.float16)) == ["gemv"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=name_of)
+def test_narrow_weights_are_widened_in_the_kernel(format, dtype):
+    draw = random.Random(name_of(format) + str(dtype))
+    depth = format.get("group", 16) * (draw.randint(1200, 2800) // format.get("group", 16))
+    model = Narrow(depth, draw.randint(130, 200), bias=True, **format)
+    if dtype == torch.bfloat16:
+        model = nn.Sequential(norm(depth), model)
+    compiled = check(model, [randn(draw.choice([1, 5, 11]), depth)], "cuda", dtype)
+    assert tactics(compiled) == ["gemv"]
+    assert compiled.report.memory.weights < depth * 200 * (
+        0.8 if format["kind"] in ("i4", "u4") else 1.3
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("kind", ["i8", "u8", "e4m3", "e5m2"])
+def test_every_byte_is_widened_exactly(kind, dtype):
+    """Each row has one of the 256, in one of the four places of a word."""
+    model = Narrow(256, 1024, kind=kind)
+    model.scale.fill_(1)
+    rows = torch.arange(1024)
+    model.stored.view(torch.uint8).zero_()[rows, rows // 256] = (rows % 256).byte()
+    compiled = check(model, [torch.ones(1, 256)], "cuda", dtype, exact=True)
+    assert tactics(compiled) == ["gemv"]
