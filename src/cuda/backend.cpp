@@ -49,6 +49,8 @@ const Backend& backend() {
       kViewedSample,
       kSeparable,
       kViewedSeparable,
+      kGroupNorm,
+      kProductWithMoments,
       kExcite,
       kSqueezeExcite,
       kChain,

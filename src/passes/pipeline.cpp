@@ -44,6 +44,7 @@ constexpr std::array kPipeline{
     CUPOLA_OPTIONAL_PASS(shorten_linear_maps),  // After narrowing, to keep a moved sum wide.
     CUPOLA_PASS(fuse_rotations),
     CUPOLA_PASS(simplify),
+    CUPOLA_OPTIONAL_PASS(allow_summed_taps),  // After all that changes a filter.
     CUPOLA_PASS(merge_equal_values),
     CUPOLA_PASS(gather_siblings),
     CUPOLA_PASS(store_aligned),

@@ -133,3 +133,21 @@ def test_a_norm_that_a_kernel_folds_stays_in_range(norm, gain, spread):
         x[:, 0] = 1e-3
     compiled = check(model, (x,), "cuda", torch.float16)
     assert [kernel.tactic for kernel in compiled.report.kernels] == ["normed_product"]
+
+
+SPOILERS = {
+    "nothing": lambda layer: None,
+    "sums that overflow": lambda layer: layer.weight.data[0, 0].fill_(40_000),
+    "weights that cancel": lambda layer: layer.weight.sub_(layer.weight.mean((2, 3), True)),
+    "a bias that centres": lambda layer: layer.bias.fill_(100),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_taps_on_an_upsampled_image_are_summed(spoiler, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPOLA_DUMP", str(tmp_path))
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(16, 16, 3, padding=1))
+    SPOILERS[spoiler](model.requires_grad_(False)[1])
+    check(model, [randn(1, 16, 9, 9) / 100], device, torch.float16)
+    [after] = tmp_path.glob("*allow_summed_taps.ir")
+    assert ("sums_taps=1" in after.read_text()) == (spoiler == "nothing")

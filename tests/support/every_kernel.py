@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 from torchvision.ops import nms, roi_align
 
-from support import few_rows, products
+from support import convolutional, few_rows, products
 from support.harness import build, place
 
 
@@ -77,6 +77,8 @@ def others():
         products.case(products.deep, 0),
         (step := few_rows.Step("qwen"), step.inputs(2)),
         (few_rows.Narrow(512, 256, kind="u4", group=128, zero=True), [randn(1, 512)]),
+        convolutional.case(convolutional.narrow, 4, 4),
+        convolutional.case(convolutional.norm, 0, 2_000_000),
         (nn.Conv1d(64, 64, 15, groups=64), [randn(8, 64, 1000)]),
         (nn.MaxPool2d(3, 2, return_indices=True), [randn(8, 32, 64, 64)]),
         (nn.AdaptiveAvgPool2d(6), [randn(1, 512, 65, 65)]),

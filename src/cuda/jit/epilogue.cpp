@@ -17,7 +17,9 @@ Part lower_results(const Emitter& emitter, const Results& results, int64_t wides
     if (moment) given.push_back(*moment);
   }
   const Expr batch = Expr::index("batch", results.batches * results.groups);
-  const Expr row = batch / results.groups * results.rows + Expr::index("row", results.rows);
+  const Expr own = Expr::index("row", results.rows);
+  const Expr row =
+      results.row_of ? results.row_of(batch, own) : batch / results.groups * results.rows + own;
   const Expr column = Expr::index("run", results.columns);
   const Expr position = (row * results.groups + batch % results.groups) * results.columns + column;
   Part part = lower_part(emitter, results.values, given, position, column);

@@ -169,8 +169,8 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
       return fmt::format("load_widened(in{} + ({}), {})", x.buffer, index(x.position, &temporaries),
                          holds);
     case Kind::apply:
-      if (x.op == Op::gelu && is_half(x.dtype))
-        return fmt::format("approximate_gelu({})", operands[0]);
+      if ((x.op == Op::gelu || x.op == Op::sigmoid) && is_half(x.dtype))
+        return fmt::format("approximate_{}({})", x.op, operands[0]);
       return fmt::format(
           "op::{}{}({})", x.op,
           x.op == Op::cast || x.op == Op::quantize ? fmt::format("<{}>", x.dtype) : "",

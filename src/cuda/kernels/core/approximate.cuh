@@ -18,6 +18,11 @@ CUPOLA_DEVICE f32 approximate_reciprocal(f32 x) {
   return reciprocal;
 }
 
+/// To a relative error of 1e-6 for |x| up to 16, and of 1e-5 beyond. Under 2^-126 it gives zero.
+CUPOLA_DEVICE f32 approximate_sigmoid(f32 x) {
+  return approximate_reciprocal(1 + approximate_exp2(x * -1.44269504f));
+}
+
 /// The exact GELU to a relative error of 7e-6, as max(x, 0) - |x| Phi(-|x|). The polynomial is a
 /// fit of log2 Phi(-t) on [0, 6], beyond which the second term is under 1e-8.
 CUPOLA_DEVICE f32 approximate_gelu(f32 x) {

@@ -78,6 +78,14 @@ void absorb_pad(const Builder& b, Value& image, std::span<Window> windows) {
   image = pad.operands[0];
 }
 
+/// Such a layer is a matmul.
+bool is_pointwise_on_volumes(const Node& node, const Shape& filter) {
+  const Shape ones(3, 1);
+  return node.op == Op::convolution && node.integer("groups") == 1 &&
+         node.sizes("strides") == ones && node.sizes("padding") == Shape(3, 0) &&
+         Shape(filter.begin() + 1, filter.end() - 1) == ones;
+}
+
 bool is_dense_product(const Node& node) {
   if (node.op != Op::convolution) return node.op == Op::matmul;
   return node.integer("groups") == 1 ||
@@ -116,7 +124,7 @@ std::optional<Planar> as_planar(Emitter& emitter, Value anchor) {
   if (node.op != Op::matmul && node.op != Op::convolution) return std::nullopt;
   Value image = node.operands[0];
   const Shape& filter = b.shape(node.operands[1]);
-  const size_t spatial = filter.size() - 2;
+  const size_t spatial = is_pointwise_on_volumes(node, filter) ? 0 : filter.size() - 2;
   if (!emitter.is_weight(node.operands[1]) || spatial > (node.op == Op::matmul ? 0 : 2)) {
     return std::nullopt;
   }

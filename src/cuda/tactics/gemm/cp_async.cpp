@@ -1,6 +1,8 @@
 // The form of a product that takes any factors: kernels/gemm/cp_async.cuh.
 
 #include "cuda/tactics/gemm/cp_async_tiling.h"
+#include "cuda/tactics/gemm/phased_factors.h"
+#include "cuda/tactics/gemm/tile_moments.h"
 
 namespace cupola::cuda {
 namespace {
@@ -12,12 +14,13 @@ struct Restated {
 };
 
 /// Packs weights that cannot be copied as they lie, and with `repack` the other factors too.
-Restated restate(const Product& product, bool repack, Emitter& emitter) {
+Restated restate(const Product& product, bool repack, bool by_phase, Emitter& emitter) {
   Builder& b = emitter.builder();
   const Node& node = b[product.anchor];
   const DType dtype = b.dtype(node.operands[0]);
   const int64_t chunk = chunk_of(dtype);
-  const auto [left, right] = factors_of(emitter, product.anchor, repack);
+  const auto [left, right] = by_phase ? phased_factors(emitter, product.anchor)
+                                      : factors_of(emitter, product.anchor, repack);
   const Expr batches = b.shape(left)[0], depth = round_up(b.shape(left)[2], chunk);
 
   const auto lay_out = [&](Value factor, bool may_pack) {
@@ -47,21 +50,27 @@ Restated restate(const Product& product, bool repack, Emitter& emitter) {
 
 std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting& setting) {
   std::vector<Offer> offers;
+  if (has_phased_factors(emitter, product.anchor) && !product.moments) {
+    offers = offer_tilings(restate(product, false, true, emitter).work, setting);
+    for (Offer& each : offers) each.tiling["by_phase"] = true;
+  }
   for (bool repack : {false, true}) {
-    const CpAsyncWork work = restate(product, repack, emitter).work;
+    const CpAsyncWork work = restate(product, repack, false, emitter).work;
     std::ranges::move(offer_tilings(work, setting), std::back_inserter(offers));
     if (work.in_memory) break;
   }
   std::erase_if(offers, [&](const Offer& each) {
     return !shares_evenly(product, each.columns / each.tiling.get<CpAsyncTiling>().column_groups);
   });
+  if (product.moments) keep_for_moments(offers, product, emitter);
   return offers;
 }
 
 Member print(const Product& product, const Json& tiling, Instantiation& text,
              const Problem& problem) {
   const auto t = tiling.get<CpAsyncTiling>();
-  const auto [work, left, right, partner] = restate(product, t.repack, text.emitter());
+  const bool by_phase = tiling.contains("by_phase");
+  const auto [work, left, right, partner] = restate(product, t.repack, by_phase, text.emitter());
   const Expr chunks = work.depth / chunk_of(work.dtype);
   const Expr down = ceil_div(work.rows, t.rows), across = ceil_div(work.columns, t.columns);
   const Footprint footprint = t.footprint(problem.target);
@@ -87,10 +96,11 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
               std::vector(t.warpgroups ? 1 : 0, Wgmma{.columns = t.columns / t.column_groups}));
 
   const bool read_once = work.right_is_weight && down.evaluate(problem.usual) <= kFewReaders;
-  const bool is_grouped = text.emitter().graph()[product.anchor].op == Op::convolution;
+  const bool is_grouped = text.emitter().graph()[product.anchor].op == Op::convolution && !by_phase;
   const Expr columns = work.columns / product.layers();
-  const Results results{product.outputs, is_grouped ? 1 : work.batches,
-                        is_grouped ? work.batches : 1, work.rows, columns};
+  Results results{product.outputs, is_grouped ? 1 : work.batches, is_grouped ? work.batches : 1,
+                  work.rows, columns};
+  if (by_phase) results.row_of = phased_rows(text.emitter().graph(), product.anchor);
   const std::vector sizes{text.size(work.batches), text.size(work.rows), text.size(columns),
                           text.size(chunks)};
   const FactorUse use{.is_weight = work.right_is_weight, .read_once = read_once};
@@ -102,9 +112,10 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                               t.columns / t.column_groups / 2, functors[1],
                               print_factor(text, "Partner", *partner, use), sizes[2]);
   }
-  return {work.batches * down * across * t.split, footprint,
-          fmt::format("cp_async::run<Config>(tile, {{{}}}, {}, trigger)", fmt::join(sizes, ", "),
-                      fmt::join(functors, ", "))};
+  std::string statement = fmt::format("cp_async::run<Config>(tile, {{{}}}, {}, trigger)",
+                                      fmt::join(sizes, ", "), fmt::join(functors, ", "));
+  if (product.moments) statement += ", " + print_tile_moments(text, product, t);
+  return {work.batches * down * across * t.split, footprint, statement};
 }
 
 }  // namespace

@@ -55,7 +55,6 @@ std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value fi
 
 /// The filters as one, with each tap's channels padded to whole steps.
 Value join_filters(Builder& b, const std::vector<PersistentInput>& inputs) {
-  if (inputs.size() == 1) return inputs[0].planar.filter;
   Values parts;
   for (const PersistentInput& input : inputs) {
     auto [dtype, shape] = b.type(input.planar.filter);
@@ -87,16 +86,23 @@ std::optional<Layer> as_relay(Emitter& emitter, const Product& product, const La
 
 std::optional<Persistent> find_layers(const Product& product, Emitter& emitter) {
   std::vector<PersistentInput> inputs;
-  Expr input_bytes = 0;
   for (Value anchor : product.terms()) {
     const std::optional<PersistentInput> input = PersistentInput::of(emitter, anchor);
-    if (!input || (product.addend && input->lines.size != 1)) return std::nullopt;
-    const auto& [image, filter, down, along, groups, result] = inputs.emplace_back(*input).planar;
+    if (input && (!product.addend || input->lines.size == 1)) inputs.push_back(*input);
+  }
+  if (!product.addend && inputs.empty())
+    inputs = PersistentInput::of_parts(emitter, product.anchor);
+  if (inputs.size() < product.terms().size()) return std::nullopt;
+  Expr input_bytes = 0;
+  for (const PersistentInput& input : inputs) {
+    const auto& [image, filter, down, along, groups, result] = input.planar;
     const Type& type = emitter.graph()[image].type;
     const int read = std::min(down.taps, down.stride) * std::min(along.taps, along.stride);
-    input_bytes = input_bytes + input->planar.pixels() * type.shape[3] * size_of(type.dtype) * read;
+    input_bytes = input_bytes + input.planar.pixels() * type.shape[3] * size_of(type.dtype) * read;
   }
-  std::optional<Layer> layer = as_layer(emitter, product, join_filters(emitter.builder(), inputs)),
+  std::optional<Layer> layer = as_layer(emitter, product,
+                                        product.addend ? join_filters(emitter.builder(), inputs)
+                                                       : inputs[0].planar.filter),
                        next;
   if (!layer) return std::nullopt;
   PersistentWork work{inputs[0].lines.size, inputs[0].pixels.size, input_bytes, layer->work,

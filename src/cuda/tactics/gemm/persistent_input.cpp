@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/tactics/common/tensor_maps.h"
+#include "cuda/tactics/gemm/channel_parts.h"
 #include "cuda/tactics/gemm/persistent_tiling.h"
 
 namespace cupola::cuda {
@@ -69,6 +70,28 @@ std::optional<PersistentInput> PersistentInput::of(Emitter& emitter, Value ancho
   const std::optional<PersistentInput> rows =
       as_rows(emitter, emitter.graph()[anchor].operands[0], *planar);
   return rows ? rows : as_taps(emitter, *planar);
+}
+
+std::vector<PersistentInput> PersistentInput::of_parts(Emitter& emitter, Value anchor) {
+  Builder& b = emitter.builder();
+  std::optional<Planar> planar = as_planar(emitter, anchor);
+  if (!planar || planar->groups != 1 || !planar->is_pointwise() ||
+      b.type(planar->image).elements() != planar->pixels() * b.shape(planar->filter)[3]) {
+    return {};
+  }
+  std::vector<PersistentInput> inputs;
+  Expr start = 0;
+  for (Value part : channel_parts(b, planar->image)) {
+    planar->image = part;
+    const std::optional<PersistentInput> input = as_rows(emitter, part, *planar);
+    const Expr bytes = b.shape(part).back() * size_of(b.dtype(part));
+    if (!input || input->lines.size != 1 || !bytes.is_constant() || bytes == 0 ||
+        !is_multiple(std::exchange(start, start + bytes), kStepBytes)) {
+      return {};
+    }
+    inputs.push_back(*input);
+  }
+  return inputs;
 }
 
 bool PersistentInput::has_patches() const {

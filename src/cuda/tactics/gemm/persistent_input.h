@@ -20,6 +20,9 @@ struct PersistentInput {
   Ints margins = {};  ///< If it takes an im2col map.
 
   static std::optional<PersistentInput> of(Emitter& emitter, Value anchor);
+  /// One for each part, if a pointwise layer's rows are concatenated from whole steps of the depth.
+  /// They all have the whole filter.
+  static std::vector<PersistentInput> of_parts(Emitter& emitter, Value anchor);
 
   /// Whether tiles may be patches instead, each of which serves several taps.
   [[nodiscard]] bool has_patches() const;

@@ -17,6 +17,14 @@ struct FoldedNorm {
   Values outputs;  ///< What else the region makes of the normalised rows.
 };
 
+/// The moments of a product's first output, for a norm over the pixels of each image and groups of
+/// columns. They are [images, groups, parts], and an offer's tiling gives its "moment_parts".
+struct ResultMoments {
+  Expr images, pixels;
+  int group;
+  Operand place = {};
+};
+
 /// A matmul or a convolution, and the region's outputs that follow from it.
 struct Product {
   Value anchor;
@@ -30,6 +38,7 @@ struct Product {
   std::shared_ptr<const Product> next = {};
   /// A matmul of the same rows by other weights, whose sums the outputs read too.
   std::optional<Value> partner = {};
+  std::optional<ResultMoments> moments = {};
 
   [[nodiscard]] int layers() const { return partner ? 2 : 1; }
   [[nodiscard]] Values terms() const { return addend ? Values{anchor, *addend} : Values{anchor}; }
@@ -83,7 +92,7 @@ struct Form {
                   const Problem& problem);
 };
 
-extern const Form kPersistentForm, kTmaForm, kStemForm, kCpAsyncForm;
+extern const Form kPersistentForm, kHaloForm, kTmaForm, kStemForm, kCpAsyncForm;
 
 /// What every form offers for a product that has a `share` of the GPU, the best first.
 std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,

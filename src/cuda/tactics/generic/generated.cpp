@@ -63,6 +63,11 @@ void add_splits(const Problem& problem, const Program& program, std::vector<Prop
   if (around[1] < 2 * kShortestPart || lost < 0.5 * kLaunchMicroseconds) return;
 
   const auto reductions = std::ranges::count(problem.region.graph.nodes, Op::reduce, &Node::op);
+  if (around[2] > 1 && reductions > 1) {
+    // A norm whose rows lie side by side reads them once more for each reduction, split or not.
+    const double again = 0.5 * static_cast<double>(reductions) * roofline(problem);
+    for (Proposal& proposal : unsplit) proposal.microseconds += again;
+  }
   double estimate = unsplit[0].microseconds + (2 * reductions - 1) * kLaunchMicroseconds;
   for (Proposal& proposal : unsplit) proposal.microseconds += lost;
   for (int64_t blocks : {4 * multiprocessors, multiprocessors, 16 * multiprocessors}) {
