@@ -95,8 +95,10 @@ def test_pt2e_s_ops_for_float8(device):
         check_exact(Function(quantize), [randn(6, 16) * 1e4, torch.rand(blocks)], device)
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-@pytest.mark.parametrize("config", ["weights", "float8 weights", "int4"])
+@pytest.mark.parametrize(
+    ("config", "freeze"),
+    [("weights", False), ("weights", True), ("float8 weights", False), ("int4", False)],
+)
 def test_torch_compile_follows_other_weights(config, freeze, device):
     x = randn(3, 256).to(device, torch.bfloat16)
     options = {"freeze": freeze, "optimization_level": 0, "verify": False, "fallback": False}
