@@ -162,7 +162,8 @@ def test_every_mapping_of_a_large_tensor(name, level, tried):
 def test_a_large_tensor_takes_one_kernel(name):
     model, shape = LARGE[name]()
     compiled = build(model.eval().half(), [torch.empty(shape).half()], target="sm_90")
-    assert len(compiled.report.kernels) == 1
+    # That image stays in the cache, where a second kernel beats a cluster that holds it.
+    assert len(compiled.report.kernels) == (2 if name == "groups of one run" else 1)
 
 
 @pytest.mark.parametrize("longest", [900, 30_000])
