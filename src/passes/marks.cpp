@@ -137,8 +137,14 @@ Value Marks::reduced(Value mark, const Ints& axes) {
   Shape shape = node.type.shape;
   for (int64_t axis : axes) shape[axis] = 1;
 
+  const auto before_reshape = [&](Value under, const Ints& own) {
+    Shape from = b_.shape(under);
+    const Value result = along(under, from, own);
+    for (int64_t axis : own) from[axis] = 1;
+    return b_.reshape(b_.broadcast(result, from), shape);
+  };
   if (const Value under = bare(mark); under != mark && axes.back() < b_.type(under).rank()) {
-    return b_.reshape(along(under, b_.shape(under), axes), shape);
+    return before_reshape(under, axes);
   }
   const auto spread = spreads_.find(mark);
   if (spread != spreads_.end() && spread->second.is_whole && axes[0] > 0 &&
@@ -152,7 +158,7 @@ Value Marks::reduced(Value mark, const Ints& axes) {
   if (is_of_rows && node.op == Op::reshape) {
     const Shape& from = b_.shape(node.operands[0]);
     if (!from.empty() && from.back() == node.type.shape.back()) {
-      return b_.reshape(along(node.operands[0], from, {std::ssize(from) - 1}), shape);
+      return before_reshape(node.operands[0], {std::ssize(from) - 1});
     }
   }
   if (is_of_rows && node.op == Op::concat && node.integer("axis") == last) {

@@ -159,6 +159,14 @@ def test_a_float_layer_before_them_needs_only_its_input_searched():
     assert searches(check_exact(model, [x], "cpu")) == 1
 
 
+def test_marks_that_repeat_go_through_a_concatenation_and_a_reshape():
+    def forward(m, x):
+        y = m.first(x).amax(1, keepdim=True).expand(-1, 4, -1)
+        return m.second(modelopt.int8(torch.cat([y, -y], 2), m.first.amax).flatten(0, 1))
+
+    check_exact(Parts(forward, first=Quantized(4, 4), second=Layer(4, 8)), [with_nans(4, 4)], "cpu")
+
+
 def test_nans_from_between_the_layers():
     def forward(m, x, other):
         return m.second(m.first(x).relu() + other), m.third(m.first(x).sqrt().clamp(0, 0))
