@@ -37,9 +37,10 @@ struct NewWeights {
 Shared compile(const Draft& draft, const nb::dict& weights, const Texts& state_keys,
                const Texts& input_names, const Bindings& usual, const Text& device,
                const Text& target, const Text& precision, int level, const nb::callable& progress,
-               const Texts& without, bool is_live, const nb::dict& code) {
+               const Texts& without, bool is_live, const nb::dict& code, bool shares_weights) {
   verify(draft.graph);
   Model model{draft.graph, {}, {state_keys.begin(), state_keys.end()}, input_names, usual, is_live};
+  model.shares_weights = shares_weights;
   take_weights(weights, model);
   for (const auto& [name, binary] : code) {
     const auto bytes = nb::cast<nb::bytes>(binary);
@@ -201,7 +202,7 @@ void bind_engine(nb::module_& module, Adjust adjust) {
   module.def("compile", compile, "graph"_a, "weights"_a, nb::kw_only(), "state_keys"_a,
              "input_names"_a, "usual"_a, "device"_a.none(), "target"_a.none(), "precision"_a.none(),
              "level"_a, "progress"_a, "without"_a = nb::tuple(), "is_live"_a = false,
-             "code"_a = nb::dict());
+             "code"_a = nb::dict(), "shares_weights"_a = false);
   module.def("optional_rewrites", optional_rewrites);
   module.def("kernels_compiled", kernels_compiled);
 }

@@ -219,6 +219,7 @@ def compile(
     without: Sequence[str] = (),
     is_live: bool = False,
     code: dict[str, bytes] = {},
+    shares_weights: bool = False,
 ) -> Engine:
     """Builds an engine on `device`, or else for the architecture `target`.
 

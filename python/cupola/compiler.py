@@ -127,6 +127,7 @@ def compile(
             raise InputError("a Generation takes the place of kwargs and dynamic_shapes")
         from cupola.build import generator  # It imports transformers.
 
+        options = replace(options, shares_weights=True)
         part: Callable[..., CompiledModule] = functools.partial(whole, options=options)
         part = PartCompiler(model, quantizer, part) if quantizer else part
         plain = Options.parse(optimization_level=min(options.level, 2), target=target)

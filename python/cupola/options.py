@@ -98,6 +98,7 @@ class Options:
     `without` has rewrites to leave out. Only `verify` sets it.
     `live` has the `memory.identity` of each tensor that engines are to read where it lies.
     With `is_piece`, those belong to a copy of the model that `compile` has made itself.
+    An engine that `shares_weights` with others reads large ones as they lie.
     """
 
     precision: str | None
@@ -109,6 +110,7 @@ class Options:
     without: tuple[str, ...] = ()
     live: frozenset[object] = frozenset()
     is_piece: bool = False
+    shares_weights: bool = False
 
     @staticmethod
     def parse(

@@ -92,6 +92,7 @@ std::shared_ptr<CompiledModel> CompiledModel::compile(const Model& model,
       "Quantise it to INT8, or its weights alone to FP8. Or compile it with target=\"sm_89\": "
       "an older GPU runs the saved file with the same arithmetic in 16 bits.",
       planning.target.limits.empty() ? planning.target.architecture : planning.target.limits);
+  if (model.shares_weights) planning.live = {recipe.names.begin(), recipe.names.end()};
   if (model.is_live) planning.live = unchanged_by(recipe);
 
   Contents contents{graph, recipe, options.level, {}, constants_for_refit(recipe, model.weights)};

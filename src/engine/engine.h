@@ -24,6 +24,8 @@ struct Model {
   /// The weights that nothing else holds, which the engine may therefore keep as they are.
   std::set<std::string> owned = {};
   Binaries code = {};  ///< What its launches name.
+  /// Whether other engines will hold the same weights, so that to pack one would make a copy.
+  bool shares_weights = false;
 };
 
 struct CompileOptions {

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.engine_files import ENGINES
+from support.harness import build
 from support.language_models import MODELS, VOCABULARY, prompts, tiny
 
 import cupola
@@ -265,6 +266,16 @@ def test_a_prompt_and_a_token_share_the_weights(device):
     model, fast = compiled("llama", device)
     assert fast.report.memory.weights < 1.1 * sum(x.nbytes for x in model.parameters())
     assert fast.report.comparison.error < 1e-4
+
+
+def test_no_tactic_packs_a_large_weight_for_one_case_alone():
+    """Left to itself, the planner folds a norm into the layer after it for some counts of rows."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=512, num_attention_heads=16, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval().half()
+    with mock.patch("cupola.build.generator._gains_by_choosing", return_value=False):
+        fast = build(model, LIMITS, target="sm_90")
+    assert fast.report.memory.weights < 1.01 * sum(x.nbytes for x in model.parameters())
 
 
 @pytest.mark.parametrize(

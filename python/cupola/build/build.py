@@ -176,6 +176,7 @@ class Prepared:
                     without=self.options.without,
                     is_live=not live.tensors.keys().isdisjoint(lowered.weights),
                     code=lowered.code,
+                    shares_weights=self.options.shares_weights,
                 )
                 for part, lowered in translation.engines
             ]
