@@ -41,9 +41,6 @@ class Block {
   static constexpr Axis kFirst = kIsVolume ? kZ : kY;
   static constexpr int kTaps = kZ.taps * kY.taps * kX.taps;
   static constexpr int kBurst = Config::kBurst, kBursts = kTaps / kBurst;
-  /// Held rows take turns in two sets of registers, so a loop needs an even number of turns.
-  static constexpr int kTurns = kBurst / kFirst.taps * kRowChunks / 2;
-  static constexpr int kUnrolledBursts = Config::kHoldsRows && kTurns % 2 != 0 ? kBursts : 1;
 
   // In rows of a patch, which has one for each pixel.
   static constexpr int kLine = kX.reach(Grid::kSize.x), kPlane = kY.reach(Grid::kSize.y) * kLine;
@@ -51,6 +48,7 @@ class Block {
   static constexpr int kLayerPitch = kIsVolume ? kPlane : kLine;
   static constexpr int kLinePitch = kIsVolume ? kLine : kLayers * kLine;
   static constexpr int kStackPitch = kIsVolume ? kLayers * kPlane : 8 * kLinePitch;
+  using Rows = FragmentA[kFirst.reach(kLayers)];
 
  public:
   CUPOLA_DEVICE Block(Worker worker, const Sizes& sizes, const Output<Config, Epilogue>& output)
@@ -158,13 +156,19 @@ class Block {
         shared_address(&shared_.patches[patch % shared_.patch_ring.kStages]) +
         stack * kStackPitch * kStepBytes;
     shared_.patch_ring.wait(patch);
-#pragma unroll(kUnrolledBursts)
+    Rows rows[2];
+    if constexpr (Config::kHoldsRows) load_rows(rows[0], left, 0, 0);
+#pragma unroll 1
     for (u32 burst = 0; burst < kBursts; ++burst) {
       const u32 index = (kResident ? step : patch) * kBursts + burst;
       const u64 right = describe_matrix<kStepBytes>(
           shared_address(shared_.filter[kResident ? index : index % shared_.filter_ring.kStages]));
       if (!kResident || first < kTilesAtOnce * kSteps) shared_.filter_ring.wait(index);
-      multiply_burst(sums, left, right, burst * kBurst);
+      if constexpr (Config::kHoldsRows) {
+        multiply_held(sums, rows, left, right, burst * kBurst);
+      } else {
+        multiply_burst(sums, left, right, burst * kBurst);
+      }
       if (burst > 0 || step > 0) release_before(patch, burst);
     }
   }
@@ -180,52 +184,58 @@ class Block {
     return (kFirst.taps - 1 - tap % kFirst.taps) * kFirst.dilation;
   }
 
+  static CUPOLA_DEVICE void multiply_layer(Sums& sums, int layer, auto left, u64 right, int tap, int chunk) {
+    Config::wgmma(sums + layer * kColumns / kMmaColumns, left, right + tap * kColumns * kRowChunks + chunk);
+  }
+
   /// The taps from `first` on. All that was started before them has ended when it returns.
   static CUPOLA_DEVICE void multiply_burst(Sums& sums, SharedAddress patch, u64 right, u32 first) {
-    const auto multiply = [&](int layer, auto left, int tap, int chunk) {
-      Config::wgmma(sums + layer * kColumns / kMmaColumns, left,
-                    right + tap * kColumns * kRowChunks + chunk);
-    };
-    if constexpr (Config::kHoldsRows) {
-      CUPOLA_UNROLL for (int taps = 0; taps < kBurst; taps += kFirst.taps) {
+    const u64 left = describe_matrix<kStepBytes, kLinePitch * kStepBytes>(patch);
+    start_wgmmas(sums, [&] {
+      CUPOLA_UNROLL for (int tap = 0; tap < kBurst; ++tap) {
         CUPOLA_UNROLL for (int chunk = 0; chunk < kRowChunks; chunk += 2) {
-          FragmentA rows[kFirst.reach(kLayers)];
-          CUPOLA_UNROLL for (int layer = 0; layer < kFirst.reach(kLayers); ++layer) rows[layer] =
-              load_rows(patch, start_of(first + taps) + layer * kLayerPitch, chunk);
-          pin(rows);
-          start_wgmmas(sums, [&] {
-            CUPOLA_UNROLL for (int tap = taps; tap < taps + kFirst.taps; ++tap) {
-              CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer)
-                  multiply(layer, rows[layer + shift_of(tap)], tap, chunk);
-            }
-          });
-          wait_for_wgmmas<1>(sums);
-        }
-      }
-    } else {
-      const u64 left = describe_matrix<kStepBytes, kLinePitch * kStepBytes>(patch);
-      start_wgmmas(sums, [&] {
-        CUPOLA_UNROLL for (int tap = 0; tap < kBurst; ++tap) {
-          CUPOLA_UNROLL for (int chunk = 0; chunk < kRowChunks; chunk += 2) {
-            CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
-              const u32 row = start_of(first + tap) + (layer + shift_of(first + tap)) * kLayerPitch;
-              multiply(layer, left + row * kRowChunks + chunk, tap, chunk);
-            }
+          CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
+            const u32 row = start_of(first + tap) + (layer + shift_of(first + tap)) * kLayerPitch;
+            multiply_layer(sums, layer, left + row * kRowChunks + chunk, right, tap, chunk);
           }
         }
-      });
-      wait_for_wgmmas<1>(sums);
+      }
+    });
+    wait_for_wgmmas<1>(sums);
+  }
+
+  /// The same through registers. A turn takes the first axis's taps on two chunks, whose rows the
+  /// turn before it has loaded. A burst has an even number of turns.
+  static CUPOLA_DEVICE void multiply_held(Sums& sums, Rows (&rows)[2], SharedAddress patch, u64 right, u32 first) {
+    constexpr int kPairs = kRowChunks / 2;
+    CUPOLA_UNROLL for (int turn = 0; turn < kBurst / kFirst.taps * kPairs; ++turn) {
+      const int first_tap = turn / kPairs * kFirst.taps, next = turn + 1;
+      const auto start_taps = [&](int begin, int end) {
+        start_wgmmas(sums, [&] {
+          CUPOLA_UNROLL for (int tap = first_tap + begin; tap < first_tap + end; ++tap) {
+            CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
+              multiply_layer(sums, layer, rows[turn % 2][layer + shift_of(tap)], right, tap, turn % kPairs * 2);
+            }
+          }
+        });
+      };
+      pin(rows[turn % 2]);
+      start_taps(0, 1);
+      wait_for_wgmmas<1>(sums);  // Which frees the other rows.
+      load_rows(rows[next % 2], patch, (first + next / kPairs * kFirst.taps) % kTaps, next % kPairs * 2);
+      start_taps(1, kFirst.taps);
     }
   }
 
-  /// A warp's two lines of the layer that starts at `row`.
-  static CUPOLA_DEVICE FragmentA load_rows(SharedAddress patch, u32 row, int chunk) {
+  /// A warp's two lines of each layer that the first axis's taps read, from `tap` on.
+  static CUPOLA_DEVICE void load_rows(Rows& rows, SharedAddress patch, u32 tap, int chunk) {
     const u32 line = threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2;
-    const u32 own =
-        (line * kLinePitch + threadIdx.x % 8) * kStepBytes + threadIdx.x / 16 % 2 * kChunkBytes;
-    const SharedAddress start = patch + own + row * kStepBytes;
-    const SharedAddress swizzled = start ^ (start / 8 & (kStepBytes - kChunkBytes));
-    return as_a(load_matrices(swizzled ^ chunk * kChunkBytes));
+    const u32 row = start_of(tap) + line * kLinePitch + threadIdx.x % 8;
+    CUPOLA_UNROLL for (int layer = 0; layer < kFirst.reach(kLayers); ++layer) {
+      const SharedAddress start = patch + (row + layer * kLayerPitch) * kStepBytes + threadIdx.x / 16 % 2 * kChunkBytes;
+      const SharedAddress swizzled = start ^ (start / 8 & (kStepBytes - kChunkBytes));
+      rows[layer] = as_a(load_matrices(swizzled ^ chunk * kChunkBytes));
+    }
   }
 
   Shared& shared_;

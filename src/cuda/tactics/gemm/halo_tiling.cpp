@@ -6,10 +6,8 @@
 namespace cupola::cuda {
 namespace {
 
-constexpr int kLayerRows = 64;
+constexpr int kLayerRows = 64, kShortestStep = 32;
 constexpr int kMostPatchStages = 6, kMostFilterStages = 12, kMostResidentBursts = 64;
-/// With more, an unrolled step is slow to compile.
-constexpr int kMostHeldTaps = 49;
 /// A wider wgmma takes longer than shared memory does to feed it.
 constexpr int kWidestHolding = 32;
 constexpr size_t kMostOffers = 6;
@@ -40,7 +38,8 @@ bool has_registers(const HaloWork& work, const HaloTiling& t) {
 
 /// Picks the burst, and divides the shared memory. False if there is too little.
 bool fit(HaloTiling& t, const HaloWork& work, const Target& target) {
-  const int taps = work.taps(), unit = t.holds_rows ? work.first_axis().taps : 1;
+  // Held rows take turns in two sets of registers, so a burst has an even number of turns.
+  const int taps = work.taps(), unit = !t.holds_rows ? 1 : work.first_axis().taps * (t.step_bytes == kShortestStep ? 2 : 1);
   // A patch is released only in the next step's second burst.
   const int most = std::min((t.resident ? 36 : 24) * 1024 / (t.columns * t.step_bytes),
                             std::max(taps / 2, unit));
@@ -98,9 +97,8 @@ std::vector<int> step_sizes(const HaloWork& work) {
   const auto padded = [&](int step_bytes) {
     return HaloTiling{.step_bytes = step_bytes}.steps(work) * step_bytes;
   };
-  constexpr int kShortest = 32;
   int longest = kStepBytes;
-  while (padded(longest) > padded(kShortest)) longest /= 2;
+  while (padded(longest) > padded(kShortestStep)) longest /= 2;
   return longest == kStepBytes ? std::vector{longest, longest / 2} : std::vector{longest};
 }
 
@@ -123,7 +121,7 @@ std::vector<HaloTiling> shapes(const HaloWork& work) {
           all.push_back(t);
           t.holds_rows = true;
           if (columns <= kWidestHolding && layers > work.first_axis().dilation &&
-              work.first_axis().taps > 1 && work.taps() <= kMostHeldTaps &&
+              work.first_axis().taps > 1 &&
               has_registers(work, t)) {
             all.push_back(t);
           }
