@@ -184,8 +184,10 @@ class Block {
     return (kFirst.taps - 1 - tap % kFirst.taps) * kFirst.dilation;
   }
 
-  static CUPOLA_DEVICE void multiply_layer(Sums& sums, int layer, auto left, u64 right, int tap, int chunk) {
-    Config::wgmma(sums + layer * kColumns / kMmaColumns, left, right + tap * kColumns * kRowChunks + chunk);
+  static CUPOLA_DEVICE void multiply_layer(Sums& sums, int layer, auto left, u64 right, int tap,
+                                           int chunk) {
+    Config::wgmma(sums + layer * kColumns / kMmaColumns, left,
+                  right + tap * kColumns * kRowChunks + chunk);
   }
 
   /// The taps from `first` on. All that was started before them has ended when it returns.
@@ -206,7 +208,8 @@ class Block {
 
   /// The same through registers. A turn takes the first axis's taps on two chunks, whose rows the
   /// turn before it has loaded. A burst has an even number of turns.
-  static CUPOLA_DEVICE void multiply_held(Sums& sums, Rows (&rows)[2], SharedAddress patch, u64 right, u32 first) {
+  static CUPOLA_DEVICE void multiply_held(Sums& sums, Rows (&rows)[2], SharedAddress patch,
+                                          u64 right, u32 first) {
     constexpr int kPairs = kRowChunks / 2;
     CUPOLA_UNROLL for (int turn = 0; turn < kBurst / kFirst.taps * kPairs; ++turn) {
       const int first_tap = turn / kPairs * kFirst.taps, next = turn + 1;
@@ -214,7 +217,8 @@ class Block {
         start_wgmmas(sums, [&] {
           CUPOLA_UNROLL for (int tap = first_tap + begin; tap < first_tap + end; ++tap) {
             CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
-              multiply_layer(sums, layer, rows[turn % 2][layer + shift_of(tap)], right, tap, turn % kPairs * 2);
+              multiply_layer(sums, layer, rows[turn % 2][layer + shift_of(tap)], right, tap,
+                             turn % kPairs * 2);
             }
           }
         });
@@ -222,7 +226,8 @@ class Block {
       pin(rows[turn % 2]);
       start_taps(0, 1);
       wait_for_wgmmas<1>(sums);  // Which frees the other rows.
-      load_rows(rows[next % 2], patch, (first + next / kPairs * kFirst.taps) % kTaps, next % kPairs * 2);
+      load_rows(rows[next % 2], patch, (first + next / kPairs * kFirst.taps) % kTaps,
+                next % kPairs * 2);
       start_taps(1, kFirst.taps);
     }
   }
@@ -232,7 +237,8 @@ class Block {
     const u32 line = threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2;
     const u32 row = start_of(tap) + line * kLinePitch + threadIdx.x % 8;
     CUPOLA_UNROLL for (int layer = 0; layer < kFirst.reach(kLayers); ++layer) {
-      const SharedAddress start = patch + (row + layer * kLayerPitch) * kStepBytes + threadIdx.x / 16 % 2 * kChunkBytes;
+      const SharedAddress start =
+          patch + (row + layer * kLayerPitch) * kStepBytes + threadIdx.x / 16 % 2 * kChunkBytes;
       const SharedAddress swizzled = start ^ (start / 8 & (kStepBytes - kChunkBytes));
       rows[layer] = as_a(load_matrices(swizzled ^ chunk * kChunkBytes));
     }

@@ -46,6 +46,35 @@ std::optional<std::array<HaloAxis, 3>> axes_of(const Node& node, const Shape& fi
   return axes;
 }
 
+/// A first layer has too few channels to fill a wgmma, and its volume is copied to align them. That
+/// copy can as well give each pixel the channels of all its taps along a line.
+void fold_line_into_channels(Builder& b, Halo& halo) {
+  HaloAxis& x = halo.work.axes[2];
+  Shape padded = b.shape(halo.parts[0]), low(padded.size(), 0);
+  const Expr channels = padded[4];
+  if (halo.parts.size() > 1 || x.phases > 1 || x.taps == 1 ||
+      !is_less(channels * x.taps, halo.work.atom->depth + 1)) {
+    return;
+  }
+  low[3] = x.padding;
+  padded[3] = padded[3] + 2 * x.padding;
+  const Shape pixels{padded[0], padded[1], padded[2], halo.work.sizes[3]};
+  const auto with = [&](const Shape& more) {
+    Shape shape = pixels;
+    shape.insert(shape.end(), more.begin(), more.end());
+    return shape;
+  };
+  const Value windows =
+      b.add(Op::unfold, {b.add(Op::pad, halo.parts, {{"low", low}}, {.shape = padded})},
+            {{"dilations", Shape{1, 1, x.dilation}}, {"strides", Shape{1, 1, 1}}},
+            {.shape = with({1, 1, x.taps, channels})});
+  halo.parts = {b.reshape(windows, with({channels * x.taps}))};
+  Shape filter = b.shape(halo.filter);
+  filter[5] = filter[5] * std::exchange(filter[4], 1);
+  halo.filter = b.reshape(halo.filter, filter);
+  x = {};
+}
+
 std::optional<Halo> find_halo(const Product& product, Emitter& emitter) {
   Builder& b = emitter.builder();
   const Node& node = b[product.anchor];
@@ -67,6 +96,7 @@ std::optional<Halo> find_halo(const Product& product, Emitter& emitter) {
                    : channel_parts(b, node.operands[0]),
             phases ? summed_filters(b, node, *phases) : b.reshape(node.operands[1], stacked)};
   HaloWork& work = halo.work;
+  if (work.is_volume) fold_line_into_channels(b, halo);
   for (Value& part : halo.parts) {
     part = b.reshape(part, with_depth(b.shape(part)));
     const Expr channels = b.shape(part).back();

@@ -39,7 +39,9 @@ bool has_registers(const HaloWork& work, const HaloTiling& t) {
 /// Picks the burst, and divides the shared memory. False if there is too little.
 bool fit(HaloTiling& t, const HaloWork& work, const Target& target) {
   // Held rows take turns in two sets of registers, so a burst has an even number of turns.
-  const int taps = work.taps(), unit = !t.holds_rows ? 1 : work.first_axis().taps * (t.step_bytes == kShortestStep ? 2 : 1);
+  const int taps = work.taps(),
+            unit = !t.holds_rows ? 1
+                                 : work.first_axis().taps * (t.step_bytes == kShortestStep ? 2 : 1);
   // A patch is released only in the next step's second burst.
   const int most = std::min((t.resident ? 36 : 24) * 1024 / (t.columns * t.step_bytes),
                             std::max(taps / 2, unit));
@@ -121,8 +123,7 @@ std::vector<HaloTiling> shapes(const HaloWork& work) {
           all.push_back(t);
           t.holds_rows = true;
           if (columns <= kWidestHolding && layers > work.first_axis().dilation &&
-              work.first_axis().taps > 1 &&
-              has_registers(work, t)) {
+              work.first_axis().taps > 1 && has_registers(work, t)) {
             all.push_back(t);
           }
         }
