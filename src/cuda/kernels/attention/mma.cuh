@@ -8,6 +8,7 @@
 // Atom multiplies the queries by the keys, and Mixing::Atom the weights by the values. They differ
 // for eight-bit operands (see attention/quantized.cuh). With kSplitsWeights, the weights of those
 // keep the precision of float32.
+// With kStages over 1, that many tiles of keys and values make a ring.
 //
 // Every row of every operand but the mask must lie in whole, aligned chunks.
 
@@ -85,7 +86,11 @@ class MmaForm {
     KeyTiles<Config> tiles(work_, shared_);
     // With no keys at all this may still make one pass, over a tile of which nothing is seen.
     if (const Index first = tiles.next(); !tiles.kMayBeNone || first < work_.keys) {
-      sweep(first, tiles, query_copies, keys, values);
+      if constexpr (Config::kStages > 1) {
+        sweep_through_ring(first, tiles);
+      } else {
+        sweep(first, tiles, query_copies, keys, values);
+      }
     } else {
       wait_for_copies();
       __syncthreads();
@@ -162,13 +167,56 @@ class MmaForm {
     }
   }
 
+  /// The same for few queries, whose arithmetic is too short to hide a fetch.
+  CUPOLA_DEVICE void sweep_through_ring(Index first, KeyTiles<Config>& tiles) {
+    constexpr int kStages = Config::kStages;
+    const Arguments<Config>& all = work_.arguments;
+    const auto fetch_stage = [&](int stage, Index key) {
+      if (key < work_.keys) {
+        Fetcher<KeyTile>(staged(shared_.keys, stage), work_.key(key), all.key.token_stride)
+            .fetch(0, work_.keys_from(key), Config::kDepth);
+        ValueFetcher(staged(shared_.values, stage), work_.value(key), all.value.token_stride)
+            .fetch(0, work_.keys_from(key), work_.columns);
+      }
+      commit_copies();
+    };
+    Index due[kStages];
+#pragma unroll
+    for (int i = 0; i < kStages - 1; ++i) fetch_stage(i, due[i] = i == 0 ? first : tiles.next());
+    for (int stage = 0; due[0] < work_.keys; stage = stage + 1 == kStages ? 0 : stage + 1) {
+      const Stencil stencil(weigher_, work_, first_row(), due[0], first_key());
+      wait_for_copies<kStages - 2>();
+      __syncthreads();
+      fetch_stage((stage == 0 ? kStages : stage) - 1, due[kStages - 1] = tiles.next());
+      Scores scores = {};
+      multiply_keys(scores, stage);
+      stencil.apply(scores);
+      weigher_.weigh(scores, due[0] == 0);
+      weigher_.rescale(sums_);
+      multiply_values(scores, stage);
+#pragma unroll
+      for (int i = 0; i < kStages - 1; ++i) due[i] = due[i + 1];
+    }
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  /// The later stages follow the first.
+  template <class Of>
+  static CUPOLA_DEVICE Of& staged(Of& tile, int stage) {
+    constexpr int kBytes = sizeof(KeyTile) + sizeof(ValueTile);
+    return *reinterpret_cast<Of*>(reinterpret_cast<u8*>(&tile) + stage * kBytes);
+  }
+
   CUPOLA_DEVICE void multiply_keys(Scores& scores) const
     requires kIntegers
   {
     multiply_integers<Config, kPaddedDepth>(shared_, first_row(), first_key(), scores);
   }
 
-  CUPOLA_DEVICE void multiply_keys(Scores& scores) const {
+  CUPOLA_DEVICE void multiply_keys(Scores& scores, int stage = 0) const
+    requires(!kIntegers)
+  {
 #pragma unroll
     for (int d = 0; d < kPaddedDepth; d += kStep) {
       FragmentA queries[kRowTiles];
@@ -178,12 +226,13 @@ class MmaForm {
       }
 #pragma unroll
       for (int n = 0; n < kKeyTiles; n += 2) {
-        accumulate(scores, n, queries, shared_.keys.load_b(first_key() + n * kMmaColumns, d));
+        accumulate(scores, n, queries,
+                   staged(shared_.keys, stage).load_b(first_key() + n * kMmaColumns, d));
       }
     }
   }
 
-  CUPOLA_DEVICE void multiply_values(Scores& scores) {
+  CUPOLA_DEVICE void multiply_values(Scores& scores, int stage = 0) {
 #pragma unroll
     for (int k = 0; k < kWarpKeys; k += Mixing::kDepth) {
       FragmentA weights[kRowTiles], rests[kRowTiles];
@@ -196,7 +245,7 @@ class MmaForm {
 #pragma unroll
       for (int n = 0; n < kColumnTiles; n += 2) {
         const FragmentPair values =
-            shared_.values.load_b_transposed(first_key() + k, n * kMmaColumns);
+            staged(shared_.values, stage).load_b_transposed(first_key() + k, n * kMmaColumns);
         if constexpr (Config::kSplitsWeights) accumulate(sums_, n, rests, values);
         accumulate(sums_, n, weights, values);
       }

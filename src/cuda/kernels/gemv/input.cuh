@@ -105,4 +105,15 @@ class ComputedInput {
   Prologue prologue_;
 };
 
+/// For rows that are too many for each block to compute: a kernel before the product, in which a
+/// block takes one of them. It lets the product fetch its weights meanwhile.
+template <class Config, class Prologue>
+CUPOLA_DEVICE void compute_row(typename Config::Index row, Prologue prologue,
+                               typename Config::Element* input) {
+  let_next_kernel_start();
+  prologue.prefetch();
+  wait_for_previous_kernel();
+  prologue.compute(row, input + i64{row} * Config::kDepth, true, true);
+}
+
 }  // namespace gemv

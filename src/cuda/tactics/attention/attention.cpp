@@ -84,6 +84,7 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
   if (t.form == Form::mma) {
     constants.emplace_back("kQueryWarps", t.query_warps);
     constants.emplace_back("kKeyWarps", t.key_warps);
+    constants.emplace_back("kStages", t.stages);
     const Atom& mixing = *atom_for(quantized ? DType::f16 : dtype);
     constants.push_back(print_named_atom(text.out(), "Mixing", mixing));
     constants.emplace_back("kSplitsWeights", quantized && !atom_for(node) && grid.top == 0);

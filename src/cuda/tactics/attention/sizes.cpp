@@ -115,12 +115,14 @@ bool AttentionSizes::fit(AttentionTiling& t, const Target& target) const {
   return true;
 }
 
+bool AttentionSizes::streams_keys() const {
+  return queries <= kFewQueries && keys > kFewKeys && !is_causal && !is_narrow(dtype) &&
+         !rounds_weights && padded_bytes == 0;
+}
+
 int AttentionSizes::ahead(const AttentionTiling& t, const Target& target) const {
   constexpr int64_t kAheadBytes = 48 << 10;  // For each multiprocessor.
-  if (t.form != Form::mma || queries > kFewQueries || keys <= kFewKeys || is_causal ||
-      is_narrow(dtype) || rounds_weights || padded_bytes > 0 || !hardware_of(target).has.pdl) {
-    return 0;
-  }
+  if (t.form != Form::mma || !streams_keys() || !hardware_of(target).has.pdl) return 0;
   const int64_t bytes = t.resident_blocks * t.keys * (depth + width) * size_of(dtype);
   return static_cast<int>(std::min<int64_t>(tiles_over(kAheadBytes, bytes), 8));
 }
@@ -165,10 +167,10 @@ Counts AttentionSizes::counts(const AttentionTiling& t) const {
           .shared_bytes =
               key_bytes * (is_wgmma ? 1 : t.query_warps) + steps * query_bytes * t.key_warps,
           .instructions = (scores * each_score + loading + steps * sums / 4) / (32 * warps),
-          .overlaps = teams * t.resident_blocks > 1,
+          .overlaps = teams * t.resident_blocks * t.stages > 1,
           .input_bytes = key_bytes / teams + query_bytes,
           .steps = steps,
-          .barriers = steps,
+          .barriers = t.stages > 1 ? steps / 2 : steps,
           .refills = is_wgmma ? steps / t.slots : 0,
           .blocking_loads = is_fma ? steps * (1 + whole_depth / t.depth_step) : 0,
           .results = own_rows * t.columns,

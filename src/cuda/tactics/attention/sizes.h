@@ -25,6 +25,8 @@ struct AttentionSizes {
   [[nodiscard]] int64_t tiles(const AttentionTiling& t) const;
   /// Whether a block fits. If so, this settles how many share a multiprocessor.
   bool fit(AttentionTiling& t, const Target& target) const;
+  /// Whether few queries meet many keys, which are read as they lie. That is then all the work.
+  [[nodiscard]] bool streams_keys() const;
   /// How many tiles of keys a block that fits should fetch ahead.
   [[nodiscard]] int ahead(const AttentionTiling& t, const Target& target) const;
   /// With wgmma a tile is one warpgroup's, and otherwise a block's.

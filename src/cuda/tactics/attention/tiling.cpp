@@ -82,6 +82,18 @@ std::vector<AttentionTiling> mma_tilings(const Sizes& sizes) {
   return tilings;
 }
 
+/// Those of few queries, with rings of tiles.
+std::vector<AttentionTiling> ring_tilings(const Sizes& sizes, const Target& target) {
+  std::vector<AttentionTiling> rings;
+  if (!sizes.streams_keys() || !hardware_of(target).has.cp_async) return rings;
+  for (AttentionTiling t : mma_tilings(sizes)) {
+    if (t.query_warps > 1 || t.keys > Sizes::kFewKeys / 2 || t.columns < sizes.width) continue;
+    t.stages = t.keys * (sizes.depth + t.columns) > 8192 ? 3 : 4;
+    rings.push_back(t);
+  }
+  return rings;
+}
+
 /// Each has as many buffers as fit, those for keys and values first.
 std::vector<AttentionTiling> wgmma_tilings(const Sizes& sizes, const Target& target) {
   constexpr std::pair<int, int> kSlots[] = {{3, 3}, {2, 3}, {2, 2}, {1, 2}};
@@ -184,9 +196,12 @@ SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
   depth = whole_units(depth, atom_for(dtype)->depth);
   Type values = Type::tile(is_int8(dtype) ? DType::f16 : dtype, keys, columns);
   values.spelling = "Tile<Mixing::Atom, {}, {}>";
-  const SharedArrays operands{{"queries", Type::tile(dtype, queries, depth)},
-                              {"keys", Type::tile(dtype, keys, depth)},
-                              {"values", values}};
+  const Type key_tile = Type::tile(dtype, keys, depth);
+  const SharedArrays operands{
+      {"queries", Type::tile(dtype, queries, depth)},
+      {"keys", key_tile},
+      {"values", values},
+      {"later_stages", Type::of(DType::u8), stages - 1, key_tile.bytes + values.bytes}};
   const SharedArrays merged{{"sums", real, key_warps, queries, columns + 8},
                             {"peaks", real, key_warps, queries},
                             {"totals", real, key_warps, queries}};
@@ -214,7 +229,14 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
     const bool has_mma = proposals.back().config.at("form") == "mma";
     const Sizes& own = has_mma ? for_mma : sizes;
     const std::vector whole = has_mma ? mma_tilings(own) : fma_tilings(sizes);
+    const std::vector rings = ring_tilings(own, target);
+    // With fewer tiles than half the multiprocessors, a ring cannot make up for the idle ones.
+    if (!rings.empty() && 2 * own.tiles(rings[0]) > target.multiprocessors) {
+      shortlist(rings, 2, own, cost, proposals);
+    }
     const auto unsplit = std::ssize(proposals);
+    for (int blocks : {1, 2})
+      shortlist(split_keys(rings, blocks, own, target), 2, own, cost, proposals);
     for (int blocks = 1; blocks <= Sizes::kMostResident; ++blocks)
       shortlist(split_keys(whole, blocks, own, target), 2, own, cost, proposals);
     // What gains a little on a short cache would take many times too long once that has grown.

@@ -24,7 +24,8 @@ struct AttentionTiling {
   int packed = 1, split = 1;       ///< These three are not for wgmma.
   bool skips = false;
   bool ranged = false;
-  int ahead = 0;  ///< For mma with few queries only, which then also triggers on entry.
+  /// For mma with few queries only. A kernel that fetches ahead also triggers on entry.
+  int ahead = 0, stages = 1;
 
   /// For wgmma only.
   [[nodiscard]] Roles roles() const {
@@ -41,7 +42,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(AttentionTiling::Form, {{AttentionTiling::Form::fma
                                                      {AttentionTiling::Form::wgmma, "wgmma"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AttentionTiling, form, queries, keys, columns, query_warps,
                                    key_warps, depth_step, query_slots, slots, resident_blocks,
-                                   packed, split, skips, ranged, ahead)
+                                   packed, split, skips, ranged, ahead, stages)
 
 /// The wgmma form holds its operands in panels this wide.
 constexpr int kPanelColumns = 64;

@@ -21,16 +21,15 @@ std::vector<Proposal> propose(const Problem& problem) {
   Emitter scratch(backend(), problem);
   const std::optional<Layers> layers = find_layers(problem, scratch);
   if (!layers) return {};
-  std::vector<Proposal> proposals;
-  if (!scratch.view(layers->input) && find_prologue(scratch, *layers)) {
-    proposals = propose_tilings(problem, *layers, true);
-  }
-  // A generic step can make an input that no block has room for, but a norm has its own tactics.
-  const bool has_norm = std::ranges::count(problem.region.graph.nodes, Op::reduce, &Node::op) > 0;
-  if (proposals.empty() && !has_norm && layers->stored_before.empty()) {
-    proposals = propose_tilings(problem, *layers, false);
-  }
-  return proposals;
+  const bool has_prologue = !scratch.view(layers->input);
+  if (has_prologue && !find_prologue(scratch, *layers)) return {};
+  return propose_tilings(problem, *layers, has_prologue);
+}
+
+/// For blocks that stream it.
+Operand place_input(Emitter& emitter, const Layers& layers) {
+  if (emitter.view(layers.input)) return emitter.dense(layers.input);
+  return compute_apart(emitter, find_prologue(emitter, layers).value(), layers);
 }
 
 void print_config(Instantiation& text, const Layers& layers, const Tiling& t,
@@ -69,7 +68,7 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const std::string source =
       t.team > 0 ? print_prologue(text, find_prologue(emitter, layers).value(), layers, t.threads(),
                                   t.team)
-                 : text.pointer(fmt::format("const {}", dtype), emitter.dense(layers.input));
+                 : text.pointer(fmt::format("const {}", dtype), place_input(emitter, layers));
   const auto matrices = pass_matrices(text, layers);
 
   const Expr row_tiles = ceil_div(layers.rows, t.rows);

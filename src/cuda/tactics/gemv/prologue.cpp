@@ -1,15 +1,20 @@
 #include "cuda/tactics/gemv/prologue.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "cuda/jit/generators.h"
 #include "cuda/jit/held_row.h"
+#include "cuda/tactics/common/factors.h"
 
 namespace cupola::cuda::gemv {
 namespace {
 
 constexpr int64_t kRun = 8;
+/// The most runs of a row that a thread holds, and the most threads that take a row.
+constexpr int64_t kMostRuns = 8;
+constexpr int kLargestTeam = 512;
 
 /// Whether the graph's reductions are over the last axis of `shape`, and stay in their rows.
 bool keeps_to_rows(const Graph& graph, const Shape& shape) {
@@ -40,7 +45,7 @@ std::optional<Prologue> find_prologue(const Emitter& emitter, const Layers& laye
   const bool reduces = std::ranges::count(subgraph.graph.nodes, Op::reduce, &Node::op) > 0;
   const auto differs = [&](Value root) { return graph[root].type.shape != shape; };
   if (std::ranges::any_of(roots, differs) || !keeps_to_rows(subgraph.graph, shape) ||
-      (reduces && shape.back() != layers.depth)) {
+      (reduces && shape.back() != layers.depth) || team_for(kLargestTeam, 1, layers.depth) == 0) {
     return std::nullopt;
   }
   Program program = lower(subgraph.graph);
@@ -49,6 +54,31 @@ std::optional<Prologue> find_prologue(const Emitter& emitter, const Layers& laye
     program = over_rows_and_columns(program, row, column, row * layers.depth + column);
   }
   return Prologue{std::move(subgraph), with_lanes(program, &Program::column, kRun)};
+}
+
+int team_for(int threads, int64_t rows, int64_t depth) {
+  const int64_t runs = depth / kRun;
+  const auto widest = static_cast<int>(std::bit_ceil<uint64_t>(runs));
+  int team = std::max(threads / static_cast<int>(std::bit_ceil<uint64_t>(rows)), 32);
+  while (team < threads && tiles_over(runs, team) > kMostRuns / 2) team *= 2;
+  return tiles_over(runs, team) > kMostRuns ? 0 : std::min(team, widest);
+}
+
+Operand compute_apart(Emitter& emitter, const Prologue& prologue, const Layers& layers) {
+  const Type& type = emitter.graph()[layers.input].type;
+  const int team = team_for(kLargestTeam, 1, layers.depth);
+  const Operand input = emitter.scratch(type.bytes());
+  Instantiation text(emitter);
+  text.describe("gemv", "input");
+  text.include("gemv/input.cuh");
+  text.config(type.dtype, {{"kDepth", layers.depth}}, {});
+  const std::string functor = print_prologue(text, prologue, layers, team, team);
+  const std::string to = text.pointer(format_as(type.dtype), input);
+  Writer& out = text.out();
+  std::move(text).launch(layers.rows, {team, 0}, [&] {
+    out.line("gemv::compute_row<Config>({}, {}, {});", kOwnTile, functor, to);
+  });
+  return input;
 }
 
 std::string print_prologue(Instantiation& text, const Prologue& prologue, const Layers& layers,

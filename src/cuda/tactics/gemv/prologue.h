@@ -6,9 +6,6 @@
 
 namespace cupola::cuda::gemv {
 
-/// The most runs of a row that a thread holds.
-constexpr int64_t kMostRuns = 8;
-
 /// A program whose rows are the input's. Its last store is the input, and any others are the
 /// layers' `stored_before`.
 struct Prologue {
@@ -18,6 +15,13 @@ struct Prologue {
 
 /// None if a row needs more than itself.
 std::optional<Prologue> find_prologue(const Emitter& emitter, const Layers& layers);
+
+/// How many of a block's `threads` should take a row, so that all the `rows` go side by side if
+/// they can. 0 if even the whole block cannot hold one.
+int team_for(int threads, int64_t rows, int64_t depth);
+
+/// Adds a kernel that only computes the input, and gives where that then lies.
+Operand compute_apart(Emitter& emitter, const Prologue& prologue, const Layers& layers);
 
 /// Defines the struct Prologue, in which a `team` of the block's `threads` takes a row, and returns
 /// it as an argument.

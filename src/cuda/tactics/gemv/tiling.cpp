@@ -1,9 +1,8 @@
 #include "cuda/tactics/gemv/tiling.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <set>
+#include <utility>
 
 #include "cuda/tactics/common/factors.h"
 #include "cuda/tactics/gemv/prologue.h"
@@ -21,21 +20,16 @@ int rows_of_a_block(const Problem& problem, const Layers& layers) {
   return static_cast<int>(std::min(layers.rows.range().max, wanted));
 }
 
-/// As many rows go side by side as there usually are, if their threads can hold them. 0 if even the
-/// whole block cannot.
-int team_for(int threads, int64_t rows, int64_t depth) {
-  const int64_t runs = depth / 8;
-  const auto widest = static_cast<int>(std::bit_ceil<uint64_t>(runs));
-  int team = std::max(threads / static_cast<int>(std::bit_ceil<uint64_t>(rows)), 32);
-  while (team < threads && tiles_over(runs, team) > kMostRuns / 2) team *= 2;
-  return tiles_over(runs, team) > kMostRuns ? 0 : std::min(team, widest);
-}
-
-/// The weights' way from memory, unless something else takes longer.
-double estimate(const Problem& problem, const Layers& layers, const Tiling& t, int shared_bytes) {
+/// The weights' way from memory, unless something else takes longer. Its figures are an H100's.
+double estimate(const Problem& problem, const Layers& layers, const Tiling& t, int shared_bytes,
+                bool has_prologue) {
   // Over a multiprocessor's share of the bandwidth: its own way to the L2 cache, and that cache's.
-  constexpr double kLoneSpeedup = 2.2, kCacheSpeedup = 1.8;
-  constexpr double kLatency = 1.5, kRowMicroseconds = 0.2;
+  constexpr double kLoneSpeedup = 2.5, kCacheSpeedup = 1.8;
+  // In microseconds: a trip to memory, a turn of a block's teams at the rows, and a kernel for
+  // those.
+  constexpr double kLatency = 1.5, kTurn = 0.5, kApart = 1.2;
+  // The other templates' estimates are for weights in the L2 cache, and this one must compare.
+  constexpr double kLikeOthers = 0.4, kStart = 1.65;
   const Target& target = problem.target;
   const double rate = hardware_of(target).rates.bytes_a_microsecond;
   const int64_t rows = layers.rows.evaluate(problem.usual);
@@ -44,22 +38,27 @@ double estimate(const Problem& problem, const Layers& layers, const Tiling& t, i
   const auto queued = static_cast<double>(tiles_over(blocks, target.multiprocessors));
   const double mean = static_cast<double>(blocks) / target.multiprocessors;
 
-  const auto weights = static_cast<double>(t.lines() * layers.depth * layers.format().bits / 8);
+  const int64_t line_bytes = layers.depth * layers.format().bits / 8;
+  const auto weights = static_cast<double>(t.lines() * line_bytes);
   const double fetched = weights + static_cast<double>(2 * rows * layers.depth);
   const double resident = std::min<double>(queued, blocks_fitting(shared_bytes, target));
-  const double in_flight = resident * t.warps * t.stages * t.lines() * kPieceBytes;
+  const double ring = t.warps * t.stages * t.lines() * kPieceBytes;
   const std::array bounds{mean * weights / rate, queued * fetched / (kLoneSpeedup * rate),
                           mean * fetched / (kCacheSpeedup * rate),
-                          queued * weights / in_flight * kLatency};
-  double cubes = 0;
-  for (double bound : bounds) cubes += std::pow(bound, 6);
-  const auto turns = static_cast<double>(t.team ? tiles_over(rows * t.team, t.threads()) : 0);
-  // A block that takes much of a multiprocessor keeps the next kernel from fetching meanwhile.
-  const double crowding = 1 + 0.05 * shared_bytes / target.shared_bytes;
-  // The other templates' estimates are for weights in the L2 cache, and this one must compare.
-  constexpr double kCached = 0.4;
-  return 0.33 * kLaunchMicroseconds + kCached * std::pow(cubes, 1. / 6) * crowding +
-         turns * kRowMicroseconds + layers.strays * kLaunchMicroseconds;
+                          queued * weights / (resident * ring) * kLatency};
+  double powers = 0;
+  for (double bound : bounds) powers += std::pow(bound, 6);
+  // A smooth maximum. The last blocks leave the memory part idle, and large ones keep the next
+  // kernel from fetching meanwhile.
+  const double stream = (std::pow(powers, 1. / 6) + 0.1 * fetched / (kLoneSpeedup * rate)) *
+                        (1 + 0.05 * shared_bytes / target.shared_bytes);
+
+  // Blocks that share a multiprocessor hide one turn of each other's, but no more.
+  const auto turns = static_cast<double>(tiles_over(rows * t.team, t.threads()));
+  const double prologue = t.team > 0     ? kTurn * (1 + queued * (turns - 1))
+                          : has_prologue ? kApart
+                                         : 0;
+  return kLikeOthers * (kStart + stream + prologue) + layers.strays * kLaunchMicroseconds;
 }
 
 }  // namespace
@@ -85,34 +84,31 @@ SharedLayout Tiling::shared(const Format& format, int64_t depth, DType element) 
            {"offsets", Type::of(DType::f32), format.has_offsets ? lines() : 0, groups}}};
 }
 
-std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers, bool computes) {
+std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers,
+                                      bool has_prologue) {
   const Format& format = layers.format();
   const DType element = problem.region.graph[layers.input].type.dtype;
   const int64_t pieces = tiles_over(layers.depth, format.piece());
-  const int rows = rows_of_a_block(problem, layers);
+  const int64_t usual_rows = layers.rows.evaluate(problem.usual);
   std::vector<Proposal> proposals;
+  const auto add = [&](Tiling t) {
+    const auto steps = static_cast<int>(tiles_over(pieces, t.warps));
+    for (int kibibytes : {32, 64, 96}) {
+      const int stages = std::min((kibibytes << 10) / (t.warps * t.lines() * kPieceBytes), steps);
+      if (stages < std::min(2, steps) || std::exchange(t.stages, stages) == stages) continue;
+      const int bytes = t.shared(format, layers.depth, element).bytes();
+      // A norm's reductions have some shared memory of their own.
+      if (bytes + 8 * t.threads() > problem.target.shared_bytes) continue;
+      proposals.push_back({t, estimate(problem, layers, t, bytes, has_prologue)});
+    }
+  };
   for (int tiles : {1, 2, 4}) {
     for (int warps : {4, 8, 16}) {
-      Tiling t{.rows = rows, .tiles = tiles, .warps = warps, .stages = 0};
-      if (computes)
-        t.team = team_for(t.threads(), layers.rows.evaluate(problem.usual), layers.depth);
-      if ((computes && t.team == 0) || (warps > 4 && warps > pieces) ||
-          rows * t.lines() > kMostRounds * t.threads()) {
-        continue;
-      }
-      const auto steps = static_cast<int>(tiles_over(pieces, warps));
-      std::set<int> choices;
-      for (int kibibytes : {32, 64, 96}) {
-        const int stages = std::min((kibibytes << 10) / (warps * t.lines() * kPieceBytes), steps);
-        if (stages >= std::min(2, steps)) choices.insert(stages);
-      }
-      for (int stages : choices) {
-        t.stages = stages;
-        const int bytes = t.shared(format, layers.depth, element).bytes();
-        // A norm's reductions have some shared memory of their own.
-        if (bytes + 8 * t.threads() > problem.target.shared_bytes) continue;
-        proposals.push_back({t, estimate(problem, layers, t, bytes)});
-      }
+      Tiling t{rows_of_a_block(problem, layers), tiles, warps, 0};
+      if ((warps > 4 && warps > pieces) || t.rows * t.lines() > kMostRounds * t.threads()) continue;
+      add(t);
+      t.team = has_prologue ? team_for(t.threads(), usual_rows, layers.depth) : 0;
+      if (t.team > 0) add(t);
     }
   }
   return proposals;

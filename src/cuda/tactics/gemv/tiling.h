@@ -19,7 +19,8 @@ struct Tiling {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, rows, tiles, warps, stages, team)
 
-/// With an input that the blocks compute, or that they stream.
-std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers, bool computes);
+/// For an input that is yet to be computed, the blocks may do that, or a kernel before them.
+std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers,
+                                      bool has_prologue);
 
 }  // namespace cupola::cuda::gemv
