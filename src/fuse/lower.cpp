@@ -6,6 +6,7 @@
 
 #include "base/check.h"
 #include "fuse/program.h"
+#include "fuse/rounding.h"
 #include "ir/analysis.h"
 
 namespace cupola {
@@ -16,12 +17,6 @@ using Guards = std::vector<Expr>;
 
 bool sweeps_columns(const Node& node) {
   return node.op == Op::reduce || (category(node.op) == Category::anchor && node.op != Op::scatter);
-}
-
-/// Whether a 16-bit operand's rounding can change the result by more than a rounding.
-bool sees_rounding(Op op) {
-  return info(op).typing == Typing::predicate || op == Op::cast || op == Op::quantize ||
-         op == Op::rem || op == Op::floor || op == Op::ceil || op == Op::round || op == Op::trunc;
 }
 
 Scalar zero(DType dtype) { return is_float(dtype) ? Scalar(0.0) : Scalar(int64_t{0}); }

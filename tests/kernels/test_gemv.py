@@ -30,6 +30,10 @@ def tactics(compiled):
     return [kernel.tactic for kernel in compiled.report.kernels]
 
 
+def products_in(compiled):
+    return sum(each.tactic == "gemv" and "matmul" in each.ops for each in compiled.report.kernels)
+
+
 def name_of(format):
     return "-".join(map(str, format.values()))
 
@@ -49,6 +53,13 @@ def test_the_norms_of_heads_take_one_more_and_the_tables_only_one(style):
     compiled = build(model, place(model.inputs(2), "cpu", torch.bfloat16), target="sm_90")
     layer = ["gemv", "side_by_side", "attention", "gemv", "gemv", "gemv"]
     assert tactics(compiled)[:13] == ["side_by_side", *layer, *layer]
+
+
+def test_unbounded_rows_compile():
+    model = nn.Sequential(norm(512), Narrow(512, 256, kind="i4", group=64)).half()
+    shapes = ({0: Dim("rows")},)
+    compiled = build(model, [randn(2, 512).half()], target="sm_80", dynamic_shapes=shapes)
+    assert tactics(compiled) == ["gemv"]
 
 
 def counted_step(layers):
@@ -99,7 +110,7 @@ def test_a_step_matches_eager(style, batch):
     model = Step(style).to("cuda", dtype)
     inputs = place(model.inputs(batch), "cuda", dtype)
     compiled = build(model, inputs)
-    assert tactics(compiled).count("gemv") == 4
+    assert products_in(compiled) == 4
     assert_step_matches(compiled, model, inputs)
 
 
@@ -109,7 +120,7 @@ def test_a_dynamic_batch_may_outgrow_a_block_and_the_bits_repeat():
     batch = {0: Dim("batch", min=1, max=40)}
     example = place(model.inputs(2), "cuda", torch.float16)
     compiled = build(model, example, dynamic_shapes=(batch, None, [batch, batch]))
-    assert tactics(compiled).count("gemv") == 4
+    assert products_in(compiled) == 4
     for size in (1, 16, 35):
         inputs = place(model.inputs(size, position=size % 24), "cuda", torch.float16)
         assert_step_matches(compiled, model, inputs)
@@ -181,6 +192,21 @@ def test_a_nan_or_an_infinity_stays_in_its_row():
 
 
 @pytest.mark.gpu
+def test_a_sum_is_rounded_after_its_bias_and_before_a_cast():
+    def forward(self, x):
+        return self.biased(x), self.plain(x).float()
+
+    model = Parts(forward, biased=nn.Linear(512, 256), plain=nn.Linear(512, 256, bias=False))
+    model.requires_grad_(False).biased.weight.fill_(160)
+    model.biased.bias.fill_(-40960)
+    x = torch.ones(1, 512).to("cuda", torch.float16)
+    compiled = build(model.to("cuda", torch.float16), [x])
+    assert tactics(compiled) == ["gemv"]
+    biased, plain = compiled(x)
+    assert biased.eq(40960).all() and torch.equal(plain, plain.half().float())
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("format", FORMATS, ids=name_of)
 def test_narrow_weights_are_widened_in_the_kernel(format, dtype):
@@ -190,7 +216,7 @@ def test_narrow_weights_are_widened_in_the_kernel(format, dtype):
     if dtype == torch.bfloat16:
         model = nn.Sequential(norm(depth), model)
     compiled = check(model, [randn(draw.choice([1, 5, 11]), depth)], "cuda", dtype)
-    assert tactics(compiled) == ["gemv"]
+    assert set(tactics(compiled)) == {"gemv"}
     assert compiled.report.memory.weights < depth * 200 * (
         0.8 if format["kind"] in ("i4", "u4") else 1.3
     )

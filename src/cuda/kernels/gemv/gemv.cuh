@@ -41,7 +41,6 @@ struct Launch {
 /// For taps and stores that have kAllColumns.
 template <class Config, int kAllColumns, class... Taps>
 class Block {
-  using T = typename Config::Element;
   using Index = typename Config::Index;
   using Sizes = gemv::Sizes<Config>;
   static constexpr int kThreads = Sizes::kThreads, kColumns = Sizes::kLines / sizeof...(Taps);
@@ -84,7 +83,7 @@ class Block {
       f32 sums[sizeof...(Taps)];
 #pragma unroll
       for (int tap = 0; tap < sizeof...(Taps); ++tap) {
-        sums[tap] = widen(narrow<T>(stream.total(row, tap * kColumns + column)));
+        sums[tap] = stream.total(row, tap * kColumns + column);
       }
       epilogues[round].finish(rows.first + row, left + column, sums);
     });

@@ -36,7 +36,8 @@ bool has_few_rows(const Type& type, const Problem& problem) {
 struct Outline {
   Values products;
   Values before = {}, after = {};
-  int strays = 0;
+  /// Whether it has made positions, which only a scatter in a longer run could use.
+  bool has_positions = false;
 };
 
 /// A run with no product yet must start with a norm.
@@ -79,7 +80,7 @@ std::optional<Outline> outline_of(const Problem& problem) {
     } else if (leads_to_input(output)) {
       outline.before.push_back(output);
     } else if (graph[output].type.dtype == DType::i64) {
-      ++outline.strays;
+      outline.has_positions = true;
     } else {
       return std::nullopt;
     }
@@ -87,15 +88,16 @@ std::optional<Outline> outline_of(const Problem& problem) {
   return outline;
 }
 
-/// Whether a run ends in the middle of what belongs together: before another reader of its norm, or
-/// between the two terms of a rotation. Timing such runs would only lengthen a build.
+/// Whether a run ends in the middle of what belongs together: before another reader of its norm or
+/// of some positions, or between the two terms of a rotation. Timing such runs would only lengthen
+/// a build.
 bool stops_short(const Graph& graph, const Outline& outline) {
   const Value input = look_through_reshapes(graph, graph[outline.products[0]].operands[0]);
   const std::vector<Values> users = users_of(graph);
   const auto is_stored_twice = [&](Value product) {
     return std::ranges::count(users[product], kResult) > 0 && users[product].size() > 1;
   };
-  return std::ranges::count(outline.before, input) > 0 ||
+  return outline.has_positions || std::ranges::count(outline.before, input) > 0 ||
          (outline.products.size() > 1 && std::ranges::any_of(outline.products, is_stored_twice));
 }
 
@@ -119,8 +121,7 @@ std::optional<Layers> find_layers(const Problem& problem, Emitter& emitter) {
                 .depth = shape.back().value(),
                 .matrices = {},
                 .members = {},
-                .stored_before = outline->before,
-                .strays = outline->strays};
+                .stored_before = outline->before};
   int64_t all_lines = 0;
   for (Value product : outline->products) {
     const std::optional<Matrix> matrix = find_matrix(problem, emitter, graph[product].operands[1]);

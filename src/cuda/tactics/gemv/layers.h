@@ -19,7 +19,6 @@ struct Layers {
   std::vector<Member> members;
   /// The run's outputs that are made on the way to the input, as a residual is between two norms.
   Values stored_before;
-  int strays;  ///< Its outputs that have nothing to do with the products, such as positions.
 
   [[nodiscard]] const Format& format() const { return matrices.begin()->second.format; }
   /// How many rows of weights the members read.

@@ -6,6 +6,7 @@
 
 #include "cuda/jit/generators.h"
 #include "cuda/tactics/gemv/matrix.h"
+#include "fuse/rounding.h"
 
 namespace cupola::cuda::gemv {
 namespace {
@@ -150,6 +151,15 @@ bool absorb(Member& member, const Member& other) {
   return true;
 }
 
+/// The sum that the instruction `load` stands for. Unlike a stored one, it has yet to be rounded.
+std::string spell_sum(const Program& program, int load, std::ptrdiff_t tap) {
+  const auto sees_it = [&](const Instruction& x) {
+    return x.kind == Kind::apply && sees_rounding(x.op) && std::ranges::count(x.operands, load) > 0;
+  };
+  const bool rounds = std::ranges::any_of(program.code, sees_it);
+  return fmt::format("op::cast<{}>(sums[{}])", rounds ? program.code[load].dtype : DType::f32, tap);
+}
+
 /// Its operands are loaded before the product, and stay as they are until it is done, since
 /// widening them would wait for them.
 std::string print_store(Instantiation& text, std::string_view name, const Result& result,
@@ -173,7 +183,7 @@ std::string print_store(Instantiation& text, std::string_view name, const Result
       printer.declare(i);
       if (const auto sum = result.sums.find(i); sum != result.sums.end()) {
         const auto tap = std::ranges::find(taps, sum->second);
-        out.line("v{} = {};", i, sum->second ? fmt::format("sums[{}]", tap - taps.begin()) : "0");
+        out.line("v{} = {};", i, sum->second ? spell_sum(program, i, tap - taps.begin()) : "0");
       } else if (std::ranges::count(early, i) > 0) {
         out.line("v{0} = widen(loaded{0});", i);
       } else {

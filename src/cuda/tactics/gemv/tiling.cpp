@@ -58,7 +58,7 @@ double estimate(const Problem& problem, const Layers& layers, const Tiling& t, i
   const double prologue = t.team > 0     ? kTurn * (1 + queued * (turns - 1))
                           : has_prologue ? kApart
                                          : 0;
-  return kLikeOthers * (kStart + stream + prologue) + layers.strays * kLaunchMicroseconds;
+  return kLikeOthers * (kStart + stream + prologue);
 }
 
 }  // namespace
