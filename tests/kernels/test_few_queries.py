@@ -4,6 +4,7 @@ A group's heads share a block, blocks split the keys, and hidden stretches of a 
 """
 
 import math
+import os
 import random
 from functools import partial
 
@@ -84,6 +85,23 @@ def test_every_candidate_is_right(seed, tried):
     candidates = [candidate for candidate in tried() if candidate["tactic"] == "attention"]
     assert_all_right(candidates)
     assert any(candidate["config"]["split"] > 1 for candidate in candidates)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads", "groups", "depth"), [(1, 32, 8, 64), (3, 20, 1, 40)])
+def test_a_cluster_merges_its_own_results(batch, heads, groups, depth, tried):
+    def model(query, key, value, mask):
+        return grouped(query, key, value, mask) * query.sigmoid()
+
+    tensors = operands(1, 2500, depth, batch=batch, heads=heads, groups=groups)
+    mask = stretches(*[(700, 2400), (0, 3), (5, 5)][:batch], keys=2500)
+    check(model, (*tensors, mask), "cuda", torch.bfloat16, optimization_level=2)
+    candidates = [candidate for candidate in tried() if candidate["tactic"] == "attention"]
+    assert_all_right(candidates)
+    has_clusters = (
+        torch.cuda.get_device_capability() >= (9, 0) and "CUPOLA_LIMITS" not in os.environ
+    )
+    assert any(candidate["config"]["is_cluster"] for candidate in candidates) == has_clusters
 
 
 @pytest.mark.gpu

@@ -21,9 +21,10 @@ struct Partials {
 
   Real* data;
   Index split;
+  Index first_line = 0;  ///< Of those that `data` has.
 
   CUPOLA_DEVICE Real* part(Index line, int rank) const {
-    return data + (i64{line} * split + rank) * (kSoftmax + kWidth);
+    return data + (i64{line - first_line} * split + rank) * (kSoftmax + kWidth);
   }
 
   CUPOLA_DEVICE void prefetch(Index, int, int) const {}
@@ -57,65 +58,93 @@ struct Dense {
   }
 };
 
-/// The second kernel, in which kLanes adjacent lanes share the parts of a run of the result. Config
-/// also has Element, Index, kWidth, kSplit, kAhead, kLateScale, kHeadsOutside and kThreads.
-template <class Config, class Epilogue>
-CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, typename Config::Index batches,
-                         typename Config::Index queries, typename Config::Index heads, bool is_safe,
-                         Epilogue epilogue) {
+/// A run of a line of the result, whose parts kLanes adjacent lanes share. Config has Element,
+/// Index, kWidth, kSplit, kLateScale and kHeadsOutside.
+template <class Config, int kLanes>
+struct Merger {
   using Index = typename Config::Index;
   using Real = typename Partials<Config>::Real;
-  constexpr int kLanes = Config::kLanes, kEach = (Config::kSplit + kLanes - 1) / kLanes;
-  constexpr int kRun = Epilogue::kWidth, kRuns = Config::kWidth / kRun;
+
+  Index line;
+  int run;
+  Index queries, heads;
+
+  CUPOLA_DEVICE void prefetch(auto& epilogue) const { epilogue.prefetch(outer(), inner(), run); }
+
+  /// Whole warps must call this.
+  template <class Epilogue>
+  CUPOLA_DEVICE void merge(const Partials<Config>& partials, bool is_safe, Epilogue& epilogue,
+                           bool stores) const {
+    constexpr int kEach = (Config::kSplit + kLanes - 1) / kLanes, kRun = Epilogue::kWidth;
+    const int lane = threadIdx.x % kLanes;
+    epilogue.load(outer(), inner(), run);
+
+    Run<Real, kRun> results[kEach] = {};
+    Run<Real, 2> softmaxes[kEach];
+    Real largest = minus_infinity();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      softmaxes[i] = {minus_infinity(), 0};
+      if (const int rank = i * kLanes + lane; rank < partials.split) {
+        results[i] = load_run<kRun>(partials.part(line, rank) + run * kRun);
+        softmaxes[i] = load_run<2>(partials.part(line, rank) + partials.kSoftmax);
+      }
+      largest = fmax(largest, softmaxes[i].at[0]);
+    }
+
+    Softmax<Real, kLanes, Math> whole;
+    whole.raise_peak(largest);
+    Real sums[kRun] = {};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const Real weight = whole.relative(softmaxes[i].at[0]) * softmaxes[i].at[1];
+      whole.total += weight;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) sums[j] += weight * results[i].at[j];
+    }
+    whole.sum_lanes();
+#pragma unroll
+    for (Real& sum : sums) {
+#pragma unroll
+      for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+      sum *= whole.normaliser(is_safe);
+    }
+    if (lane == 0 && stores) epilogue.finish(outer(), inner(), run, sums);
+  }
+
+ private:
   struct Math {
     static CUPOLA_DEVICE Real exponential(Real x) { return exp(x * Real(Config::kLateScale)); }
     static CUPOLA_DEVICE Real reciprocal(Real x) { return 1 / x; }
   };
 
+  // Where the line lies, as an epilogue counts.
+  CUPOLA_DEVICE Index outer() const {
+    const Index token = line / heads;
+    return Config::kHeadsOutside ? token / queries * heads + line % heads : token;
+  }
+  CUPOLA_DEVICE Index inner() const {
+    return Config::kHeadsOutside ? line / heads % queries : line % heads;
+  }
+};
+
+/// The second kernel. Config also has kLanes, kThreads and kAhead.
+template <class Config, class Epilogue>
+CUPOLA_DEVICE void merge(u32 block, Partials<Config> partials, typename Config::Index batches,
+                         typename Config::Index queries, typename Config::Index heads, bool is_safe,
+                         Epilogue epilogue) {
+  using Index = typename Config::Index;
+  constexpr int kLanes = Config::kLanes, kRuns = Config::kWidth / Epilogue::kWidth;
+  if (Config::kAhead > 0) let_next_kernel_start();
   // A thread past the end takes the last line, as all must shuffle.
   const Index number = Index(block) * (Config::kThreads / kLanes) + threadIdx.x / kLanes;
-  const Index lines = batches * queries * heads, line = min(number / kRuns, lines - 1);
-  const int run = number % kRuns, lane = threadIdx.x % kLanes;
-  const Index token = line / heads, head = line % heads;
-  const Index outer = Config::kHeadsOutside ? token / queries * heads + head : token;
-  const Index inner = Config::kHeadsOutside ? token % queries : head;
-  if (Config::kAhead > 0) let_next_kernel_start();
-  epilogue.prefetch(outer, inner, run);
+  const Index lines = batches * queries * heads;
+  const Merger<Config, kLanes> merger{min(number / kRuns, lines - 1), int(number % kRuns), queries,
+                                      heads};
+  merger.prefetch(epilogue);
   wait_for_previous_kernel();
   if (Config::kAhead == 0) let_next_kernel_start();
-  epilogue.load(outer, inner, run);
-
-  Run<Real, kRun> results[kEach] = {};
-  Run<Real, 2> softmaxes[kEach];
-  Real largest = minus_infinity();
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    softmaxes[i] = {minus_infinity(), 0};
-    if (const int rank = i * kLanes + lane; rank < partials.split) {
-      results[i] = load_run<kRun>(partials.part(line, rank) + run * kRun);
-      softmaxes[i] = load_run<2>(partials.part(line, rank) + partials.kSoftmax);
-    }
-    largest = fmax(largest, softmaxes[i].at[0]);
-  }
-
-  Softmax<Real, kLanes, Math> whole;
-  whole.raise_peak(largest);
-  Real sums[kRun] = {};
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const Real weight = whole.relative(softmaxes[i].at[0]) * softmaxes[i].at[1];
-    whole.total += weight;
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) sums[j] += weight * results[i].at[j];
-  }
-  whole.sum_lanes();
-#pragma unroll
-  for (Real& sum : sums) {
-#pragma unroll
-    for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
-    sum *= whole.normaliser(is_safe);
-  }
-  if (lane == 0 && number / kRuns < lines) epilogue.finish(outer, inner, run, sums);
+  merger.merge(partials, is_safe, epilogue, number / kRuns < lines);
 }
 
 }  // namespace attention

@@ -216,8 +216,9 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const Expr tiles = batches * (heads / t.packed) * ceil_div(queries * t.packed, t.queries) *
                      ceil_div(width, t.columns);
   std::optional<AttentionResult::Partials> partials;
-  if (t.split > 1) partials = result.allocate_partials(emitter, tiles, problem.usual);
-  const Expr split = partials ? partials->split : 1;
+  if (t.split > 1 && !t.is_cluster)
+    partials = result.allocate_partials(emitter, tiles, problem.usual);
+  const Expr split = partials ? partials->split : t.split;
   for (Expr size : {batches, queries, key[1], heads, heads / key[2], split}) {
     fields.push_back(text.size(size));
   }
@@ -236,7 +237,7 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   text.admit(queries * t.packed);
   print_config(text, node, t, masks, has_scorer, result, quantized);
 
-  const std::string form = config.at("form");
+  const std::string form = t.is_cluster ? "cluster" : config.at("form").get<std::string>();
   text.include(fmt::format("attention/{}.cuh", form));
   std::vector arguments{fmt::format("{{{}}}", fmt::join(fields, ", ")),
                         partials ? result.pass_partials(text, *partials) : result.print(text)};
@@ -246,6 +247,7 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const Footprint footprint{
       .threads = t.threads(),
       .shared_bytes = t.shared(dtype, static_cast<int>(key[3].value())).bytes(),
+      .cluster = t.is_cluster ? t.split : 1,
       .resident = t.resident_blocks};
   Writer& out = text.out();
   std::move(text).launch(blocks, footprint, [&] {

@@ -1,6 +1,7 @@
 #include "cuda/tactics/attention/tiling.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <tuple>
 
@@ -143,6 +144,28 @@ std::vector<AttentionTiling> split_keys(const std::vector<AttentionTiling>& tili
   return splits;
 }
 
+/// The `rings` with their keys split among the blocks of a cluster. Its size is the same in every
+/// call, so it must suit the most sequences and the most keys that there may be. So few
+/// multiprocessors fall far behind the memory on a long cache.
+std::vector<AttentionTiling> cluster_keys(const std::vector<AttentionTiling>& rings,
+                                          const Node& node, const Sizes& sizes,
+                                          const Target& target) {
+  constexpr int64_t kLargestCluster = 8, kShortShare = 512;
+  const Shape& shape = node.type.shape;
+  std::vector<AttentionTiling> clusters;
+  for (AttentionTiling t : rings) {
+    const int64_t tiles = std::max<int64_t>(sizes.tiles(t), 1);
+    t.split = static_cast<int>(std::bit_floor<uint64_t>(
+        std::min<int64_t>({target.multiprocessors / tiles, hardware_of(target).has.largest_cluster,
+                           kLargestCluster})));
+    t.is_cluster = true;
+    const int64_t most_tiles = (shape[0] * shape[2] / t.packed).range().max;
+    const bool is_short = sizes.most_keys <= kShortShare * t.split;
+    if (t.split > 1 && shape[1] == 1 && most_tiles <= 4 * tiles && is_short) clusters.push_back(t);
+  }
+  return clusters;
+}
+
 /// Appends the `count` most promising. As the model is rough, few may have the same grid of warps.
 void shortlist(const std::vector<AttentionTiling>& tilings, size_t count, const Sizes& sizes,
                const CostModel& cost, std::vector<Proposal>& proposals) {
@@ -205,7 +228,8 @@ SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
   const SharedArrays merged{{"sums", real, key_warps, queries, columns + 8},
                             {"peaks", real, key_warps, queries},
                             {"totals", real, key_warps, queries}};
-  return {{shown}, operands, merged};
+  const int parts = is_cluster ? std::min(packed, queries) * split : 0;
+  return {{shown, {"inbox", real, parts * (columns + 4)}}, operands, merged};
 }
 
 std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
@@ -239,6 +263,11 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
       shortlist(split_keys(rings, blocks, own, target), 2, own, cost, proposals);
     for (int blocks = 1; blocks <= Sizes::kMostResident; ++blocks)
       shortlist(split_keys(whole, blocks, own, target), 2, own, cost, proposals);
+    // The cost model does not know what a kernel fewer saves, so these go among the first timed.
+    const double best = std::ranges::min(proposals, {}, &Proposal::microseconds).microseconds;
+    const size_t others = proposals.size();
+    shortlist(cluster_keys(rings, node, own, target), 2, own, cost, proposals);
+    for (Proposal& each : std::span(proposals).subspan(others)) each.microseconds = 1.001 * best;
     // What gains a little on a short cache would take many times too long once that has grown.
     if (sizes.most_keys >= kLongGrowth * sizes.keys && std::ssize(proposals) > unsplit) {
       proposals.erase(proposals.begin() + 1, proposals.begin() + unsplit);

@@ -26,6 +26,7 @@ struct AttentionTiling {
   bool ranged = false;
   /// For mma with few queries only. A kernel that fetches ahead also triggers on entry.
   int ahead = 0, stages = 1;
+  bool is_cluster = false;  ///< Whether the blocks that split the keys merge their own results.
 
   /// For wgmma only.
   [[nodiscard]] Roles roles() const {
@@ -42,7 +43,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(AttentionTiling::Form, {{AttentionTiling::Form::fma
                                                      {AttentionTiling::Form::wgmma, "wgmma"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AttentionTiling, form, queries, keys, columns, query_warps,
                                    key_warps, depth_step, query_slots, slots, resident_blocks,
-                                   packed, split, skips, ranged, ahead, stages)
+                                   packed, split, skips, ranged, ahead, stages, is_cluster)
 
 /// The wgmma form holds its operands in panels this wide.
 constexpr int kPanelColumns = 64;
