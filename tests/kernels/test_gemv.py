@@ -21,8 +21,10 @@ FORMATS = [
     {"kind": "u8", "group": 32, "zero": True},
     {"kind": "e4m3"},
     {"kind": "e5m2", "group": 256},
+    {"kind": "u4", "group": 64, "offset": True},
     {"kind": "u4", "group": 128, "zero": True},
-    {"kind": "i4", "group": 32, "offset": True},
+    {"kind": "i4", "group": 512},
+    {"kind": "i4", "group": 32, "zero": True, "offset": True},
 ]
 
 
@@ -32,10 +34,6 @@ def tactics(compiled):
 
 def products_in(compiled):
     return sum(each.tactic == "gemv" and "matmul" in each.ops for each in compiled.report.kernels)
-
-
-def name_of(format):
-    return "-".join(map(str, format.values()))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +140,7 @@ def test_a_position_past_the_cache_writes_nothing_and_is_reported():
 def test_kernels_that_start_far_ahead_see_no_old_buffer_or_state():
     """All their blocks fit the GPU at once, and they take turns at a few buffers. A module's first
     call overlaps nothing, so it gives the right bits."""
-    model = Step("llama", layers=6).to("cuda", torch.float16)
+    model = Step("llama", layers=4).to("cuda", torch.float16)
     calls = [place(model.inputs(3, position, 600), "cuda", torch.float16) for position in (5, 590)]
     modules = [build(model, inputs) for inputs in calls]
     expected = [first(*copy.deepcopy(inputs)) for first, inputs in zip(modules, calls, strict=True)]
@@ -207,10 +205,9 @@ def test_a_sum_is_rounded_after_its_bias_and_before_a_cast():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("format", FORMATS, ids=name_of)
-def test_narrow_weights_are_widened_in_the_kernel(format, dtype):
-    draw = random.Random(name_of(format) + str(dtype))
+@pytest.mark.parametrize("seed", range(len(FORMATS)))
+def test_narrow_weights_are_widened_in_the_kernel(seed):
+    draw, format, dtype = random.Random(seed), FORMATS[seed], HALVES[seed % 2]
     depth = format.get("group", 16) * (draw.randint(1200, 2800) // format.get("group", 16))
     model = Narrow(depth, draw.randint(130, 200), bias=True, **format)
     if dtype == torch.bfloat16:

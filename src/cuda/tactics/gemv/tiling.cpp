@@ -24,10 +24,10 @@ int rows_of_a_block(const Problem& problem, const Layers& layers) {
 double estimate(const Problem& problem, const Layers& layers, const Tiling& t, int shared_bytes,
                 bool has_prologue) {
   // Over a multiprocessor's share of the bandwidth: its own way to the L2 cache, and that cache's.
-  constexpr double kLoneSpeedup = 2.5, kCacheSpeedup = 1.8;
-  // In microseconds: a trip to memory, a turn of a block's teams at the rows, and a kernel for
-  // those.
-  constexpr double kLatency = 1.5, kTurn = 0.5, kApart = 1.2;
+  constexpr double kLoneSpeedup = 3.3, kCacheSpeedup = 1.8;
+  // In microseconds: a trip to memory, a warp's widening of a tile's piece, a turn of a block's
+  // teams at the rows, and a kernel for those.
+  constexpr double kLatency = 1.5, kWidening = 0.2, kTurn = 0.5, kApart = 1.2;
   // The other templates' estimates are for weights in the L2 cache, and this one must compare.
   constexpr double kLikeOthers = 0.4, kStart = 1.65;
   const Target& target = problem.target;
@@ -41,11 +41,14 @@ double estimate(const Problem& problem, const Layers& layers, const Tiling& t, i
   const int64_t line_bytes = layers.depth * layers.format().bits / 8;
   const auto weights = static_cast<double>(t.lines() * line_bytes);
   const double fetched = weights + static_cast<double>(2 * rows * layers.depth);
-  const double resident = std::min<double>(queued, blocks_fitting(shared_bytes, target));
-  const double ring = t.warps * t.stages * t.lines() * kPieceBytes;
+  const double waves = std::max(queued / blocks_fitting(shared_bytes, target), 1.);
+  const double steps = static_cast<double>(line_bytes) / (t.warps * kPieceBytes);
+  double serial = waves * steps / t.stages * kLatency;
+  // Each later wave of blocks waits for its scales too.
+  if (layers.format().is_narrow())
+    serial += waves * (steps * t.tiles * kWidening + kLatency) - kLatency;
   const std::array bounds{mean * weights / rate, queued * fetched / (kLoneSpeedup * rate),
-                          mean * fetched / (kCacheSpeedup * rate),
-                          queued * weights / (resident * ring) * kLatency};
+                          mean * fetched / (kCacheSpeedup * rate), serial};
   double powers = 0;
   for (double bound : bounds) powers += std::pow(bound, 6);
   // A smooth maximum. The last blocks leave the memory part idle, and large ones keep the next
