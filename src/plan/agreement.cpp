@@ -66,12 +66,14 @@ bool agrees(const Graph& region, const Samples& candidate, const Samples& refere
     double typical = 0;
     for (double value : want) typical += std::isfinite(value) ? std::abs(value) / count : 0;
 
+    // A multiply-add rounds once, so a quantised value next to a tie may be its neighbour.
+    const double step = is_int8(region[region.outputs[output]].type.dtype) ? 1 : 0;
     // Gross errors are those of indexing, and many slight ones are those of precision.
     double gross = 0, imprecise = 0;
     for (size_t i = 0; i < want.size(); ++i) {
       if (got[i] == want[i] || (std::isnan(got[i]) && std::isnan(want[i]))) continue;
       const double error = std::abs(got[i] - want[i]) / (std::abs(want[i]) + typical);
-      gross += error <= 0.02 + 20 * slight ? 0 : 1;
+      gross += error <= 0.02 + 20 * slight || std::abs(got[i] - want[i]) <= step ? 0 : 1;
       imprecise += error <= slight ? 0 : 1;
     }
     if (gross > gross_share * count || imprecise > 0.2 * count + 2) return false;

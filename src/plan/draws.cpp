@@ -87,6 +87,23 @@ std::optional<double> recurrent_scale(const Region& region, Value input) {
   return 1 / std::sqrt(static_cast<double>(graph[*anchor].type.shape.back().value()));
 }
 
+/// If `input` scales the sums of eight-bit integers, a bound that leaves most results in the range
+/// of a byte. With a larger one they would saturate, and hide a wrong bias or residual.
+std::optional<double> sums_scale(const Graph& graph, Value input, const Bindings& sizes) {
+  for (const Node& node : graph.nodes) {
+    if (node.op != Op::mul || look_through_views(graph, node.operands[1]) != input) continue;
+    const Node& cast = graph[node.operands[0]];
+    if (cast.op != Op::cast) continue;
+    const Node& sums = graph[cast.operands[0]];
+    if (sums.op != Op::matmul && sums.op != Op::convolution) continue;
+    const std::span<const Expr> filter = graph[sums.operands[1]].type.shape;
+    const Expr depth = sums.op == Op::matmul ? filter.back() : element_count(filter.subspan(1));
+    if (sums.type.dtype == DType::i32)
+      return 1 / (128 * std::sqrt(1. + static_cast<double>(depth.evaluate(sizes))));
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::vector<Draw> draws_for(const Graph& graph, const Bindings& sizes) {
@@ -117,8 +134,10 @@ std::vector<Draw> draws_for(const Region& region, const Bindings& sizes) {
   std::vector<Draw> draws = draws_for(region.graph, sizes);
   for (size_t i = 0; i < draws.size(); ++i) {
     const auto& [dtype, shape] = region.graph[region.graph.inputs[i]].type;
-    if (const std::optional<double> scale = recurrent_scale(region, region.graph.inputs[i])) {
-      draws[i] = {-*scale, *scale};
+    std::optional<double> bound = recurrent_scale(region, region.graph.inputs[i]);
+    if (!bound) bound = sums_scale(region.graph, region.graph.inputs[i], sizes);
+    if (bound) {
+      draws[i] = {-*bound, *bound};
       continue;
     }
     if (region.inputs[i] != Storage::weight || shape.size() < 2 || !is_float(dtype)) continue;

@@ -47,6 +47,25 @@ def test_several_waves_of_tiles(seed, tried):
     assert_all_right(tried())
 
 
+RUNS = [(quantized.projected, "summed_products"), (quantized.relayed, "relayed_products")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("family", "tactic"), RUNS)
+def test_two_layers_in_a_kernel(family, tactic, seed, tried):
+    check_exact(*case(family, seed), "cuda", optimization_level=1)
+    candidates = tried()
+    assert_all_right(candidates)
+    if torch.cuda.get_device_capability() == (9, 0) and "CUPOLA_LIMITS" not in os.environ:
+        assert tactic in {each["tactic"] for each in candidates}
+
+
+@pytest.mark.parametrize(("family", "tactic"), RUNS)
+def test_hopper_takes_two_large_layers_at_once(family, tactic):
+    assert tactics(*case(family, 0), "sm_90") == [tactic]
+
+
 @pytest.mark.gpu
 def test_on_a_stand_in_for_sm_75():
     chosen = "every_size or (every_candidate and (linear or convolution))"

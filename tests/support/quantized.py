@@ -132,6 +132,37 @@ def large(seed):
     return model, [torch.randint_like(x[0, 0, 0].expand(24, 53, 56, -1), 100) for x in inputs]
 
 
+def projected(seed):
+    """The end of a large bottleneck, and the projection on its shortcut."""
+    draw = random.Random(seed)
+    inner, outer, stride = [(64, 48, 1), (144, 256, 2)][seed % 2]
+    columns, result = draw.choice([208, 256]), draw.choice(GRIDS[:3])
+
+    def forward(m, x, skip):
+        x, skip = (UNSIGNED.dequantize(each).movedim(-1, 1) for each in (x, skip))
+        return result.quantize((m.last(x) + m.projection(skip)).relu()).movedim(1, -1)
+
+    projection = Layer(columns, outer, 1, 1, stride=stride)
+    model = Parts(forward, last=Layer(columns, inner, 1, 1), projection=projection)
+    return model, [
+        UNSIGNED.draw(20, 37, 56, inner),
+        UNSIGNED.draw(20, 37 * stride, 56 * stride, outer),
+    ]
+
+
+def relayed(seed):
+    """The end of a large bottleneck, and the start of the next."""
+    inner, outer, columns = [(64, 256, 64), (144, 192, 112)][seed % 2]
+    grid = [UNSIGNED, SIGNED][seed % 2]
+
+    def forward(m, x, skip):
+        y = grid.quantize((m.last(grid.dequantize(x)) + grid.dequantize(skip)).relu())
+        return y, grid.quantize(m.first(grid.dequantize(y)).relu())
+
+    model = Parts(forward, last=Layer(outer, inner), first=Layer(columns, outer))
+    return model, [grid.draw(50021, inner), grid.draw(50021, outer)]
+
+
 def stem(seed):
     """From a float image, with a max pool for odd seeds."""
     draw = random.Random(seed)

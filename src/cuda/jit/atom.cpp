@@ -18,6 +18,10 @@ constexpr auto kAtoms = std::to_array<Atom>({
     {u8, i8, i32, 32, "u8.s8", &Rates::i8, false, false, 8},
     {i8, u8, i32, 32, "s8.u8", &Rates::i8, false, false, 8},
     {u8, u8, i32, 32, "u8.u8", &Rates::i8, false, false, 8},
+    {e4m3, e4m3, f32, 32, "e4m3.e4m3", &Rates::i8, false, false, 0, true},
+    {e4m3, e5m2, f32, 32, "e4m3.e5m2", &Rates::i8, false, false, 0, true},
+    {e5m2, e4m3, f32, 32, "e5m2.e4m3", &Rates::i8, false, false, 0, true},
+    {e5m2, e5m2, f32, 32, "e5m2.e5m2", &Rates::i8, false, false, 0, true},
 });
 
 /// The operands of an asm statement, from number `first` on, as a vector.
@@ -79,16 +83,23 @@ const Atom* atom_for(const Node& anchor) {
 
 const Atom* atom_for(const Graph& graph, const Node& anchor) {
   const DType left = graph[anchor.operands[0]].type.dtype;
-  return is_narrow(left) ? atom_for(left) : atom_for(anchor);
+  return is_narrow(left) ? atom_for(left, graph[anchor.operands[1]].type.dtype) : atom_for(anchor);
 }
 
 bool has_atom(const Target& target, DType operands) {
   const Atom* atom = atom_for(operands);
-  return atom && (atom->piece_rows > 0 || hardware_of(target).has.cp_async);
+  const Features& has = hardware_of(target).has;
+  return atom && (is_fp8(operands) ? has.fp8 : atom->piece_rows > 0 || has.cp_async);
 }
 
 void print_atom(Writer& out, const Atom& atom) {
   const auto mma = [&] {
+    if (atom.promotes) {
+      out.line("Accumulator part = {{}}, *const sums = c;");
+      out.line("c = &part;");
+      print_mmas(out, atom, 16, 2);
+      return out.line("promote(*sums, part);");
+    }
     if (atom.piece_rows == 0) return print_mmas(out, atom, 16, 2);
     out.line("#if CUPOLA_CAPABILITY >= 80");
     print_mmas(out, atom, 16, 2);
@@ -101,7 +112,8 @@ void print_atom(Writer& out, const Atom& atom) {
     out.line("using Right = {};", atom.right);
     out.line("using Accumulator = AccumulatorOf<{}>;", atom.sums);
     out.line("static constexpr int kDepth = {};", atom.depth);
-    out.line("static constexpr bool kRounds = {}, kTransposes = {};", atom.rounds, atom.transposes);
+    out.line("static constexpr bool kRounds = {}, kTransposes = {}, kPromotes = {};", atom.rounds,
+             atom.transposes, atom.promotes);
     out.block(
         "static CUPOLA_DEVICE void mma(Accumulator* c, const FragmentA& a, const FragmentB& b)",
         mma);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/jit/rounding.h"
+
 namespace cupola::cuda {
 namespace {
 
@@ -28,7 +30,15 @@ Part lower_results(const Emitter& emitter, const Results& results, int64_t wides
   return part;
 }
 
-bool lies_alike(DType a, DType b) { return a == b || (is_narrow(a) && is_narrow(b)); }
+bool lies_alike(DType a, DType b) { return a == b || (is_int8(a) && is_int8(b)); }
+
+/// Whether an instruction is a product of floats that is only added, as a scale is to its bias.
+bool is_only_added(const Program& program, int instruction) {
+  const Instruction& x = program.code[instruction];
+  const std::vector<int> readers = readers_of(program, instruction);
+  return x.kind == Kind::apply && x.op == Op::mul && is_float(x.dtype) && readers.size() == 1 &&
+         readers[0] != kStored && program.code[readers[0]].op == Op::add;
+}
 
 }  // namespace
 
@@ -58,6 +68,14 @@ Epilogue Epilogue::storing(const Emitter& emitter, const Results& results, int64
       }
     }
     if (epilogue.supplied_.contains(i)) own[i] = after_sums;
+  }
+  Writer unused;
+  const Printer printer(program, unused);
+  for (int i : epilogue.code()) {
+    const bool is_bytes = is_narrow(program.code[i].dtype) && printer.loads_run(i);
+    if (!is_bytes || own[i] != before_sums || program.can_fault()) continue;
+    epilogue.keep_packed(i, before_sums);
+    own[i] = after_sums;
   }
   for (int i : epilogue.code()) {
     epilogue.phases_[i] = own[std::ranges::max(closure(program, {i}, [](int) { return false; }), {},
@@ -105,10 +123,9 @@ std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& o
       epilogue.supplied_[i] = kPartners;
     } else if (is_in_step && lies_alike(x.dtype, type.dtype) && !epilogue.residual_) {
       epilogue.residual_ = subgraph.leaves[x.buffer];
-      epilogue.supplied_[i] = "given[lane]";
+      epilogue.supply_run(i, "given");
     } else if (printer.loads_run(i) && !by_row(i)) {
-      epilogue.packed_.push_back(i);
-      epilogue.supplied_[i] = fmt::format("widen(packed{}.at[lane])", i);
+      epilogue.keep_packed(i, before_wait);
     }
   }
   return has_sums ? std::optional(std::move(epilogue)) : std::nullopt;
@@ -122,6 +139,45 @@ Epilogue Epilogue::of_element(const Graph& graph, const std::vector<std::string>
     if (program.code[i].kind == Kind::load) epilogue.supplied_[i] = inputs[program.code[i].buffer];
   }
   return epilogue;
+}
+
+void Epilogue::keep_packed(int load, Phase phase) {
+  packed_.push_back(load);
+  phases_[load] = phase;
+  supply_run(load, fmt::format("reinterpret_cast<const {}*>(&packed{})",
+                               part_.program.code[load].dtype, load));
+}
+
+void Epilogue::supply_run(int load, std::string_view run) {
+  const Program& program = part_.program;
+  const DType dtype = program.code[load].dtype;
+  supplied_[load] = fmt::format("widen({}[lane])", run);
+  if (!is_int8(dtype) || !is_multiple(extent(program.lane), 4)) return;
+  for (int reader : readers_of(program, load)) {
+    if (reader != kStored && program.code[reader].op == Op::cast &&
+        compute_type(program.code[reader].dtype) == DType::f32 &&
+        !is_fp8(program.code[reader].dtype)) {
+      supplied_[reader] = fmt::format("byte_as_float<{}>({}, lane)", dtype, run);
+    }
+  }
+}
+
+int Epilogue::kept() const {
+  const int result = part_.program.stores[0].value;
+  return stored_.empty() ? result : before_rounding(part_.program, result);
+}
+
+bool Epilogue::is_light(const Printer& printer) const {
+  const Program& program = part_.program;
+  const auto is_heavy = [&](int i) {
+    const Instruction& x = program.code[i];
+    if (phases_[i] != before_wait) return phases_[i] == before_sums && printer.varies_by_lane(i);
+    const auto has_row = [](Expr expr) {
+      return std::ranges::any_of(expr.variables(), [](Expr v) { return v.name() == "row"; });
+    };
+    return has_row(x.position) || std::ranges::any_of(x.guards, has_row);
+  };
+  return std::ranges::none_of(code(), is_heavy);
 }
 
 std::vector<int> Epilogue::code() const {
@@ -148,7 +204,9 @@ void Epilogue::absorb_bias() {
 
 int Epilogue::instructions() const {
   constexpr int kAccess = 8;  // For one that TMA does not make.
-  const auto is_load = [&](int i) { return part_.program.code[i].kind == Kind::load; };
+  const auto is_load = [&](int i) {
+    return part_.program.code[i].kind == Kind::load && part_.program.code[i].position != 0;
+  };
   const auto accesses = std::ranges::count_if(code(), is_load) + std::ssize(part_.program.stores) -
                         (keeps_first_ ? 1 : 0);
   return instructions_in(part_.subgraph.graph) + kAccess * static_cast<int>(accesses);
@@ -167,11 +225,21 @@ void Epilogue::print_finish(Printer& printer, Writer& out) const {
                       [&] { out.line("{} = {};", printer.value(entry.first), entry.second); });
   }
   for (int i : code()) {
-    if (phases_[i] == after_sums) printer.declare(i), printer.assign(i);
+    if (phases_[i] != after_sums) continue;
+    printer.declare(i);
+    if (!is_only_added(part_.program, i)) {
+      printer.assign(i);
+      continue;
+    }
+    // Unlike op::mul, this becomes part of a multiply-add.
+    const std::vector<int>& factors = part_.program.code[i].operands;
+    printer.for_lanes(printer.varies_by_lane(i), [&] {
+      out.line("{} = {} * {};", printer.value(i), printer.value(factors[0]),
+               printer.value(factors[1]));
+    });
   }
   if (keeps_first_) {
-    printer.for_lanes(
-        true, [&] { out.line("kept[lane] = {};", printer.value(part_.program.stores[0].value)); });
+    printer.for_lanes(true, [&] { out.line("kept[lane] = {};", printer.value(kept())); });
   }
   for (int i = keeps_first_ ? 1 : 0; i < std::ssize(stored_); ++i)
     out.block("if (is_inside)", [&] { printer.store(i); });
@@ -191,23 +259,31 @@ std::string Epilogue::print(Instantiation& text, std::string_view name,
       for (int i : own) {
         if (phases_[i] == phase) printer.assign(i);
       }
+      for (int i : packed_) {
+        if (phases_[i] != phase) continue;
+        out.block("", [&] {
+          out.line("packed{0} = *reinterpret_cast<const decltype(packed{0})*>(or_zeros({1}));", i,
+                   printer.locate_run(i));
+        });
+      }
     };
     out.line("static constexpr int kWidth = {};", width);
     if (std::ranges::any_of(supplied_, [](const auto& each) { return each.second == kPartners; }))
       out.line("static constexpr bool kHasPartner = true;");
+    const int first = program.stores[0].value;
+    out.line("static constexpr bool kIsLight = {}, kKeepsUnquantized = {};", is_light(printer),
+             kept() != first && program.code[first].op == Op::quantize);
     for (const Constant& constant : constants) out.line("{};", constant.text);
-    for (int i : packed_) out.line("Run<{}, {}> packed{};", program.code[i].dtype, width, i);
+    for (int i : packed_) {
+      // A run of bytes would take a register for each.
+      const bool in_words = size_of(program.code[i].dtype) == 1 && is_multiple(width, 4);
+      out.line("Run<{}, {}> packed{};", in_words ? DType::i32 : program.code[i].dtype,
+               in_words ? width / 4 : width, i);
+    }
     for (int i : own) {
       if (phases_[i] != after_sums) printer.declare(i);
     }
-    out.block(fmt::format("CUPOLA_DEVICE void prefetch({})", kAt), [&] {
-      assign(before_wait);
-      for (int i : packed_) {
-        out.block("", [&] {
-          out.line("packed{} = load_run<{}>(or_zeros({}));", i, width, printer.locate_run(i));
-        });
-      }
-    });
+    out.block(fmt::format("CUPOLA_DEVICE void prefetch({})", kAt), [&] { assign(before_wait); });
     out.block(fmt::format("CUPOLA_DEVICE void load({})", kAt), [&] { assign(before_sums); });
     out.line("CUPOLA_DEVICE f32 start(int lane) const {{ return {}; }}",
              bias_ ? printer.value(*bias_) : "0");

@@ -39,8 +39,8 @@ class Epilogue {
   static Epilogue activation(const Emitter& emitter, const Results& results);
   /// It keeps the first of the `outputs` of `anchor` for TMA to store, and is given one tensor that
   /// lies as that does. One prefetch serves several rows. None if TMA cannot store that output.
-  static std::optional<Epilogue> staged(const Emitter& emitter, const Values& outputs,
-                                        Value anchor, std::optional<Value> partner = {});
+  static std::optional<Epilogue> staged(const Emitter& emitter, const Values& outputs, Value anchor,
+                                        std::optional<Value> partner = {});
   /// It keeps the result of a graph on one element, whose `inputs` the kernel spells so.
   static Epilogue of_element(const Graph& graph, const std::vector<std::string>& inputs);
 
@@ -60,6 +60,13 @@ class Epilogue {
   explicit Epilogue(Part part);
   /// The instructions that the results need, less those that are supplied.
   [[nodiscard]] std::vector<int> code() const;
+  /// The instruction that it keeps. A panel rounds a staged result as it packs it.
+  [[nodiscard]] int kept() const;
+  /// kIsLight of kernels/mma/epilogue.cuh.
+  [[nodiscard]] bool is_light(const Printer& printer) const;
+  void keep_packed(int load, Phase phase);
+  /// Has finish() take a load from an array of the elements as they lie in memory.
+  void supply_run(int load, std::string_view run);
   void absorb_bias();
   void print_finish(Printer& printer, Writer& out) const;
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/check.h"
+#include "cuda/jit/rounding.h"
 
 namespace cupola::cuda {
 namespace {
@@ -169,7 +170,8 @@ std::string Printer::scalar(const Instruction& x, Names& temporaries) const {
       return fmt::format("load_widened(in{} + ({}), {})", x.buffer, index(x.position, &temporaries),
                          holds);
     case Kind::apply:
-      if ((x.op == Op::gelu || x.op == Op::sigmoid) && is_half(x.dtype))
+      if ((x.op == Op::gelu || x.op == Op::sigmoid) &&
+          is_coarse(program_, static_cast<int>(&x - program_.code.data())))
         return fmt::format("approximate_{}({})", x.op, operands[0]);
       return fmt::format(
           "op::{}{}({})", x.op,
@@ -224,11 +226,15 @@ void Printer::store(int output) {
   Names temporaries;
   if (const auto start = run_start(store.position); start && !lanes_differ) {
     out_.block("", [&] {
-      out_.line("{} stored[{}];", compute_type(dtype), width_);
-      for_lanes(true, [&] { out_.line("stored[lane] = {};", stored); });
+      const int source = combines ? store.value : before_rounding(program_, store.value);
+      const bool quantizes = source != store.value && is_narrow(dtype);
+      out_.line("{} stored[{}];", quantizes ? DType::f32 : compute_type(dtype), width_);
+      for_lanes(true, [&] { out_.line("stored[lane] = {};", value(source)); });
       out_.line("{}{}(out{} + ({}), stored);", only_if,
-                combines ? fmt::format("atomic::{}", scatter->combine) : "store_run", output,
-                index(*start, &temporaries));
+                combines    ? fmt::format("atomic::{}", scatter->combine)
+                : quantizes ? "store_quantized"
+                            : "store_run",
+                output, index(*start, &temporaries));
     });
     return;
   }

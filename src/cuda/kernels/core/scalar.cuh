@@ -24,6 +24,10 @@ template <class To, class From>
 CUPOLA_DEVICE Wide<To> cast(From x) {
   if constexpr (is_fp8<To> || (is_half<To> && sizeof(From) > 1)) {
     return widen(narrow<To>(f32(x)));
+  } else if constexpr (is_same<Wide<To>, f32> && is_same<From, i8>) {
+    // As the low bits of 1.5 * 2^23. A signed byte's conversion has an eighth of an addition's
+    // rate.
+    return __int_as_float(0x4b400000 + x) - 0x1.8p23f;
   } else if constexpr (is_float<From> && sizeof(To) < 4 && !is_same<To, bool>) {
     return To(i64(x));
   } else {
@@ -221,7 +225,7 @@ CUPOLA_DEVICE i64 checked_index(i64 index, i64 extent, bool in_use, i32* fault) 
 
 /// What is read in place of an element outside its tensor. Choosing an address takes no branch, so
 /// the loads of a window go out together; it is not const, or the compiler would branch after all.
-__device__ Run<u64, 8> zeros;
+__device__ Run<u64, 16> zeros;
 
 template <class T>
 CUPOLA_DEVICE const T* or_zeros(const T* from, bool inside) {
@@ -239,4 +243,45 @@ CUPOLA_DEVICE void load_widened(Wide<T> (&values)[N], const T* from, bool inside
   static_assert(sizeof(Run<T, N>) <= sizeof(zeros));
   const Run<T, N> run = load_run<N>(or_zeros(from, inside));
   CUPOLA_UNROLL for (int i = 0; i < N; ++i) values[i] = widen(run.at[i]);
+}
+
+/// An element of an aligned run of eight-bit integers of type T, as the low bits of 2^23. That
+/// takes one permutation and one addition, where the compiler would shift, mask and convert.
+template <class T>
+CUPOLA_DEVICE f32 byte_as_float(const void* run, int i) {
+  constexpr u32 kOffset = is_same<T, i8> ? 128 : 0;
+  const u32 word = static_cast<const u32*>(run)[i / 4] ^ kOffset * 0x01010101;
+  return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + i % 4)) - (0x1p23f + kOffset);
+}
+
+/// Stores an aligned run of op::quantize()s, two to an instruction.
+template <int N, class T>
+CUPOLA_DEVICE void store_quantized(T* to, const f32 (&values)[N]) {
+  if constexpr (N < 4) {
+    Wide<T> quantized[N];
+    CUPOLA_UNROLL for (int i = 0; i < N; ++i) quantized[i] = op::quantize<T>(values[i]);
+    store_run(to, quantized);
+  } else {
+    // Shifts `word` up, and puts two values below it.
+    const auto push = [](u32 word, f32 low, f32 high) -> u32 {
+      if constexpr (is_fp8<T>) {
+        asm("{ .reg .b16 upper; cvt.u16.u32 upper, %0; mov.b32 %0, {%1, upper}; }"
+            : "+r"(word)
+            : "h"(saturate_pair<T>(low, high)));
+      } else if constexpr (is_same<T, u8>) {
+        asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;"
+            : "+r"(word)
+            : "r"(__float2int_rn(low)), "r"(__float2int_rn(high)));
+      } else {
+        asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;"
+            : "+r"(word)
+            : "r"(__float2int_rn(low)), "r"(__float2int_rn(high)));
+      }
+      return word;
+    };
+    Run<u32, N / 4> words;
+    CUPOLA_UNROLL for (int i = 0; i < N; i += 4) words.at[i / 4] =
+        push(push(0, values[i + 2], values[i + 3]), values[i], values[i + 1]);
+    *reinterpret_cast<Run<u32, N / 4>*>(to) = words;
+  }
 }

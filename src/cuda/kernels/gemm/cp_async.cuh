@@ -47,11 +47,11 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
 
   const Index steps = tiles_over(sizes.chunks, kStepChunks * kSplit);
   const Index first_chunk = rank * steps * kStepChunks;
-  const Loader<Config, Left, kRows, false> lefts(left, batch, tile.x, sizes.rows, first_chunk,
-                                                 sizes.chunks);
+  const Loader<Config, typename Config::Atom::Left, Left, kRows> lefts(
+      left, batch, tile.x, sizes.rows, first_chunk, sizes.chunks);
   const Index right_rows = kLayers == 1 ? sizes.columns : (Index(slice) + 1) * kColumns;
-  const Loader<Config, Right, kColumns, true> rights(right, batch, kLayers * column, right_rows,
-                                                     first_chunk, sizes.chunks);
+  const Loader<Config, typename Config::Atom::Right, Right, kColumns, Results::kLaneColumns> rights(
+      right, batch, kLayers * column, right_rows, first_chunk, sizes.chunks);
   constexpr int kPrefetched = Right::kIsWeight && !kCopiesAreHeld ? kStages : 0;
   const auto fetch = [&](Index step) {
     if (step < steps) {

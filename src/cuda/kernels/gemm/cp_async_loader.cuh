@@ -30,20 +30,20 @@ struct Partners {
 ///   Located locate(batch, row, chunk), if kInMemory, and the chunk is copied asynchronously; or
 ///   void compute(batch, row, chunk, values), which may do any scalar work.
 /// kAlongRows says that neighbouring rows, not chunks, are neighbours in memory, and kReadOnce that
-/// the data should leave the cache first.
-template <class Config, class Factor, int kRows, bool kInterleaved>
+/// the data should leave the cache first. The rows are interleaved for kLaneColumns, of which 2
+/// leaves them in order.
+template <class Config, class T, class Factor, int kRows, int kLaneColumns = 2>
 class Loader {
-  using T = typename Config::Element;
   using Index = typename Config::Index;
   static constexpr int kRowsAtOnce = Config::kThreads / kStepChunks;
-  static_assert(kRowsAtOnce % 16 == 0 && kRows % 16 == 0);
+  static_assert(kRowsAtOnce >= 16 && (kRowsAtOnce & (kRowsAtOnce - 1)) == 0 && kRows % 16 == 0);
 
  public:
   CUPOLA_DEVICE Loader(const Factor& factor, Index batch, Index first_row, Index rows,
                        Index first_chunk, Index chunks)
       : factor_(factor),
         batch_(batch),
-        row_(first_row + (kInterleaved ? interleave(slot()) : slot())),
+        row_(first_row + interleave<kLaneColumns>(slot())),
         rows_(rows),
         chunk_(first_chunk + column()),
         chunks_(chunks) {}
@@ -53,7 +53,7 @@ class Loader {
     if constexpr (Factor::kInMemory) {
 #pragma unroll
       for (int i = 0; i < kRows; i += kRowsAtOnce) {
-        const Located found = factor_.locate(batch_, row_ + i, chunk_);
+        const Located found = factor_.locate(batch_, row_at(i), chunk_);
         prepare_copy(found.is_inside + place_in_stage(slot(), column()), found.address);
       }
     }
@@ -70,8 +70,8 @@ class Loader {
       for (int i = 0; i < kRows; i += kRowsAtOnce) {
         if (i + kRowsAtOnce > kRows && i + slot() >= kRows) break;
         auto* const row = stage.at[i + slot()];
-        const Located found = factor_.locate(batch_, row_ + i, chunk);
-        const bool is_inside = is_in_depth(chunk) & (row_ + i < rows_) & found.is_inside;
+        const Located found = factor_.locate(batch_, row_at(i), chunk);
+        const bool is_inside = is_in_depth(chunk) & (row_at(i) < rows_) & found.is_inside;
         if constexpr (Factor::kReadOnce) {
           copies.start_once(i / kRowsAtOnce, shared_address(row + column()),
                             swizzle() * kChunkBytes, found.address, is_inside);
@@ -95,8 +95,8 @@ class Loader {
         if (i + kRowsAtOnce > kRows && i + slot() >= kRows) break;
         // With no branch, the loads of several chunks go out together. Spare rows are never stored.
         Wide<T> values[kChunkElements<T>];
-        factor_.compute(batch_, op::min<Index>(row_ + i, rows_ - 1), is_in_depth(chunk) ? chunk : 0,
-                        values);
+        factor_.compute(batch_, op::min<Index>(row_at(i), rows_ - 1),
+                        is_in_depth(chunk) ? chunk : 0, values);
 #pragma unroll
         for (auto& value : values) value = is_in_depth(chunk) ? value : 0;
         store_run(reinterpret_cast<T*>(stage.at[i + slot()] + (column() ^ swizzle())), values);
@@ -109,6 +109,7 @@ class Loader {
   }
 
  private:
+  CUPOLA_DEVICE Index row_at(int i) const { return row_ + interleave<kLaneColumns>(i); }
   CUPOLA_DEVICE Index chunk_at(Index step) const { return chunk_ + step * kStepChunks; }
   CUPOLA_DEVICE bool is_in_depth(Index chunk) const {
     return Config::kWholeSteps || chunk < chunks_;

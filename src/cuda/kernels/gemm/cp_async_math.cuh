@@ -108,15 +108,22 @@ struct WarpgroupMath {
                               const Stage<Config::kColumns>* right) {
     const u64 a = describe_matrix<128>(shared_address(&left->at[group.row][2 * group.share]));
     const u64 b = describe_matrix<128>(shared_address(&right->at[group.column][2 * group.share]));
-    start_wgmmas(sums.at[0], [&] {
+    constexpr int kLeft = Config::kRows * kStepChunks, kRight = Config::kColumns * kStepChunks;
+    constexpr int kStride = 2 * Config::kDepthGroups;
+    if constexpr (Config::Atom::kPromotes) {
       CUPOLA_UNROLL for (int i = 0; i < kSteps; ++i) {
-        CUPOLA_UNROLL for (int chunk = 0; chunk < kStepChunks; chunk += 2 * Config::kDepthGroups) {
-          Config::wgmma(sums.at[0], a + i * Config::kRows * kStepChunks + chunk,
-                        b + i * Config::kColumns * kStepChunks + chunk);
-        }
+        add_promoted<Config, Group<Config>::kColumns, kStepChunks, kStride>(
+            sums.at[0], a + i * kLeft, b + i * kRight);
       }
-    });
-    wait_for_wgmmas<kLag>(sums.at[0]);
+    } else {
+      start_wgmmas(sums.at[0], [&] {
+        CUPOLA_UNROLL for (int i = 0; i < kSteps; ++i) {
+          CUPOLA_UNROLL for (int chunk = 0; chunk < kStepChunks; chunk += kStride)
+              Config::wgmma(sums.at[0], a + i * kLeft + chunk, b + i * kRight + chunk);
+        }
+      });
+      wait_for_wgmmas<kLag>(sums.at[0]);
+    }
   }
 
   CUPOLA_DEVICE void finish() { wait_for_wgmmas<0>(sums.at[0]); }

@@ -9,6 +9,9 @@
 // With kResident a block keeps to one slice of the columns, whose weights it fetches once. A stage
 // may then be a patch that serves all the taps kDown by kAlong, as in gemm/tma.cuh. Otherwise the
 // two blocks of a cluster may take turns to fetch the weights for both.
+//
+// Two inputs add to the same sums, unless their scales differ. Those of the steps from kFirstSteps
+// on are then the epilogue's partner.
 
 #include "gemm/persistent_relay.cuh"
 #include "mma/pipeline.cuh"
@@ -22,9 +25,17 @@ class Block {
   using Index = typename Config::Index;
   using Shared = typename Config::Shared;
   using Results = PanelStore<Layer>;
+  using Accumulator = typename Results::Accumulator;
   static constexpr int kCluster = Config::kCluster, kSteps = Config::kSteps;
+  /// Of a row in a stage. With fewer than 128, one step has all the channels.
+  static constexpr int kStepBytes = Config::kStepBytes, kChunks = kStepBytes / kChunkBytes;
   static constexpr bool kPingPong = Config::kPingPong, kResident = Config::kResident;
   static constexpr bool kHasResidual = Config::kHasResidual, kRelays = !is_same<Next, NoLayer>;
+  static constexpr int kFirstSteps = Config::kFirstSteps;
+  /// The filters in a stage, and their columns.
+  static constexpr int kFilters = kFirstSteps > 0 ? 1 : Layer::kLayers;
+  static constexpr int kColumns = kFilters * Config::kColumns;
+  static constexpr bool kPromotes = Config::Atom::kPromotes;
   static constexpr int kTilesAtOnce = kPingPong ? Config::kWarpgroups : 1;
 
   static constexpr Window kDown = Config::kDown, kAlong = Config::kAlong;
@@ -63,7 +74,7 @@ class Block {
   CUPOLA_DEVICE void fetch_rows(const Inputs&... inputs) {
     auto producer = pipeline_.template producer<Source::activations>(shared_.ring);
     const auto fill = [&](auto copy) {
-      producer.fill(sizeof(Stage<kPatchRows>), [&](u32 stage, const Barrier& landed) {
+      producer.fill(kPatchRows * kStepBytes, [&](u32 stage, const Barrier& landed) {
         copy(shared_address(&shared_.left[stage]), landed);
       });
     };
@@ -77,11 +88,12 @@ class Block {
 
   template <bool kForPair>
   CUPOLA_DEVICE void copy_weights(u32 stage, int step, const Place& tile, const Barrier& landed) {
-    const int at[] = {step * kStepChannels<typename Config::Atom::Right>, 0, 0, 0,
+    const int at[] = {step * kChunks * kChunkElements<typename Config::Atom::Right>, 0, 0, 0,
                       int(u32(tile.column) / Layer::kPanelColumns)};
-    CUPOLA_UNROLL for (int i = 0; i < Layer::kLayers; ++i) {
+    CUPOLA_UNROLL for (int i = 0; i < kFilters; ++i) {
       const TensorMap& map = i == 0 ? layer_.filter : *layer_.partner;
-      const SharedAddress to = shared_address(&shared_.right[stage].at[i * Config::kColumns]);
+      const SharedAddress to =
+          shared_address(&shared_.right[stage]) + i * Config::kColumns * kStepBytes;
       kForPair ? map.copy_to_pair(to, at, landed) : map.copy<false>(to, at, landed);
     }
   }
@@ -127,22 +139,34 @@ class Block {
       if constexpr (kPingPong && kHasResidual) results.fetch_residual(residual);
       if (round > 0) pipeline_.wait_for_turn();
 
-      mainloop(shared_.ring, round * kSteps, kSteps, sums, [&](u32 stage, u32 step) {
-        const u64 left = describe_matrix<128, 128 * kGroupRows>(
-            shared_address(shared_.left[stage].at[first_row / 8 * kGroupRows]));
-        const u64 right =
-            describe_matrix<128>(shared_address(&shared_.right[kResident ? step : stage]));
-        return [&, left, right, step] {
-          start_wgmmas(sums, [&] { multiply_taps(sums, left, right); });
-          if constexpr (kHasResidual && !kPingPong) {
-            // By now the last tile's stores have left the panels.
-            if (step == op::min(kSteps / 2, 2)) results.fetch_residual(residual);
-          }
+      // Starts the steps [begin, end) of the product whose sums are at `own`.
+      const auto start = [&](int begin, int end, Accumulator* own) {
+        const auto prepare = [&](u32 stage, u32 step) {
+          const u64 left = describe_matrix<kStepBytes, kStepBytes * kGroupRows>(shared_address(
+              shared_.left[stage].at[first_row / 8 * kGroupRows * kChunks / kStepChunks]));
+          const u64 right = describe_matrix<kStepBytes>(
+              shared_address(&shared_.right[kResident ? begin + step : stage]));
+          return [&, left, right, step] {
+            multiply_taps(sums, own, left, right);
+            if constexpr (kHasResidual && !kPingPong) {
+              // By now the last tile's stores have left the panels.
+              if (begin + step == op::min(kSteps / 2, 2)) results.fetch_residual(residual);
+            }
+          };
         };
-      });
+        mainloop<true, 1, kPromotes>(shared_.ring, round * kSteps + begin, end - begin, sums,
+                                     prepare);
+      };
+      const auto await = [&](int end) {
+        if constexpr (!kPromotes) {
+          wait_for_wgmmas<0>(sums);
+          shared_.ring.release(round * kSteps + end - 1);
+        }
+      };
+      if constexpr (kFirstSteps > 0) start(0, kFirstSteps, sums), await(kFirstSteps);
+      start(kFirstSteps, kSteps, sums + (kFirstSteps > 0 ? Config::kColumns / kMmaColumns : 0));
       tiles_.has(round + 1) ? pipeline_.pass_turn() : trigger.reach(Trigger::kAfterLoad);
-      wait_for_wgmmas<0>(sums);
-      shared_.ring.release(round * kSteps + kSteps - 1);
+      await(kSteps);
 
       if constexpr (kHasResidual) residual.wait(round / kTilesAtOnce);
       if constexpr (kRelays) {
@@ -155,17 +179,33 @@ class Block {
     wait_for_stores();
   }
 
-  static CUPOLA_DEVICE void multiply_taps(typename Results::WarpSums& sums, u64 left, u64 right) {
-    CUPOLA_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      const int row =
-          tap / kAlong.taps * kDown.dilation * kPatchWidth + tap % kAlong.taps * kAlong.dilation;
-      CUPOLA_UNROLL for (int chunk = 0; chunk < kStepChunks; chunk += 2) {
-        CUPOLA_UNROLL for (int i = 0; i < Config::kConsumerRows / kWarpgroupRows; ++i) {
-          Config::wgmma(sums + i * Layer::kSumColumns / kMmaColumns,
-                        left + (row + 8 * i * kGroupRows) * kStepChunks + chunk,
-                        right + tap * kSteps * Layer::kSumColumns * kStepChunks + chunk);
+  /// Starts a step's products, or if they are promoted does them, for the `own` of all the `sums`.
+  static CUPOLA_DEVICE void multiply_taps(typename Results::WarpSums& sums, Accumulator* own,
+                                          u64 left, u64 right) {
+    // Calls f(sums, left, right) for each tap, stride-th chunk, and block of the sums.
+    const auto for_blocks = [&](int stride, auto f) {
+      CUPOLA_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+        const int row =
+            tap / kAlong.taps * kDown.dilation * kPatchWidth + tap % kAlong.taps * kAlong.dilation;
+        CUPOLA_UNROLL for (int chunk = 0; chunk < kChunks; chunk += stride) {
+          CUPOLA_UNROLL for (int i = 0; i < Config::kConsumerRows / kWarpgroupRows; ++i) {
+            CUPOLA_UNROLL for (int column = 0; column < kColumns; column += Config::kWgmmaColumns) {
+              f(own + (i * Layer::kSumColumns + column) / kMmaColumns,
+                left + (row + 8 * i * kGroupRows) * kChunks + chunk,
+                right + (tap * kSteps * kColumns + column) * kChunks + chunk);
+            }
+          }
         }
       }
+    };
+    if constexpr (kPromotes) {
+      for_blocks(kChunks, [](Accumulator* c, u64 a, u64 b) {
+        add_promoted<Config, Config::kWgmmaColumns, kChunks>(c, a, b);
+      });
+    } else {
+      start_wgmmas(sums, [&] {
+        for_blocks(2, [](Accumulator* c, u64 a, u64 b) { Config::wgmma(c, a, b); });
+      });
     }
   }
 

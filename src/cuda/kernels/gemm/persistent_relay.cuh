@@ -1,8 +1,8 @@
 #pragma once
 
 // A second, pointwise layer in gemm/persistent.cuh, on results that are stored too. It takes them
-// from the registers, which spares reading them back. A warpgroup must have 64 whole rows, in a
-// 16-bit type.
+// from the registers, which spares reading them back. A warpgroup must have 64 whole rows, of
+// 16-bit floats or of eight-bit integers.
 //
 // The layer's weights stay in shared memory. Their depth is in the order of the first layer's sums.
 
@@ -29,13 +29,12 @@ template <class Layer, class Shared, class Index, class Finish>
 CUPOLA_DEVICE void relay(const Layer& layer, Shared& shared, const Sizes<Index>& sizes,
                          const Place& corner, u32 warp, Finish finish) {
   using Config = typename Layer::Config;
-  constexpr int kSteps = Config::kSteps, kPairs = kStepChunks / 2;
-  FragmentA left[kSteps * kPairs];
-  finish([&](int step, const auto& values) {
-    CUPOLA_UNROLL for (int word = 0; word < 4 * kPairs; ++word) {
-      const f32* const pair = &values[word % 2][word / 8][word / 2 % 4 * 2];
-      left[step * kPairs + word / 4].at[word % 4] =
-          narrow_pair<typename Config::Atom::Left>(pair[0], pair[1]);
+  constexpr int kFragments = Config::kDepth / Config::Atom::kDepth, kPairs = kStepChunks / 2;
+  FragmentA left[kFragments];
+  finish([&](int panel, const auto& values) {
+    constexpr int kWords = sizeof(values) / 4;
+    CUPOLA_UNROLL for (int word = 0; word < kWords; ++word) {
+      left[(panel * kWords + word) / 4].at[word % 4] = values[word % 2][word / 8].at[word / 2 % 4];
     }
   });
 
@@ -44,7 +43,7 @@ CUPOLA_DEVICE void relay(const Layer& layer, Shared& shared, const Sizes<Index>&
   const u64 right = describe_matrix<128>(shared_address(&shared.relay_weights));
   pin(left);
   start_wgmmas(sums, [&] {
-    CUPOLA_UNROLL for (int k = 0; k < kSteps * kPairs; ++k) {
+    CUPOLA_UNROLL for (int k = 0; k < kFragments; ++k) {
       Config::wgmma(sums, left[k],
                     right + k / kPairs * Config::kColumns * kStepChunks + k % kPairs * 2);
     }

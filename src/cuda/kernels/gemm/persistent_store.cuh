@@ -38,6 +38,7 @@ class PanelStore {
   static constexpr int kWidth = Epilogue::kWidth, kBuffers = Config::kBuffers;
   static constexpr int kDown = Config::kConsumerRows / kWarpgroupRows;
   static constexpr int kAcross = Config::kColumns / Layer::kPanelColumns;
+  static constexpr int kChunks = 2 * kWidth / kChunkElements<Result>;  // Of a lane, in a row.
   static_assert(Config::kHasResidual ? kBuffers == kDown * kAcross
                                      : kDown * kAcross % kBuffers == 0);
 
@@ -46,14 +47,14 @@ class PanelStore {
   using Buffers = Buffer[kBuffers];
   using Accumulator = typename Config::Atom::Accumulator;
   using WarpSums = Accumulator[kDown * Layer::kSumColumns / kMmaColumns];
-  /// A lane's part of a panel: two runs in each of two rows.
-  using Values = Wide<Result>[2][2][kWidth];
+  /// A lane's part of a panel, as it is stored: two runs in each of two rows.
+  using Values = Run<u32, 4>[2][kChunks];
 
   /// `corner` is the warp's.
   CUPOLA_DEVICE PanelStore(const Layer& layer, const Sizes<Index>& sizes, const Place& corner,
                            Buffers& buffers)
       : layer_(layer), sizes_(sizes), corner_(corner), buffers_(buffers) {
-    CUPOLA_UNROLL for (int j = 0; j < Config::kPanelsAhead; ++j) prefetch(j);
+    if constexpr (Config::kPrefetchesEarly) prefetch_first();
   }
 
   CUPOLA_DEVICE void fetch_residual(Barrier& landed) const {
@@ -71,7 +72,8 @@ class PanelStore {
   /// The residual must have landed. Calls keep(j, values) for each panel, with its place across.
   template <class Keep>
   CUPOLA_DEVICE void finish(const WarpSums& sums, Keep keep) {
-    CUPOLA_UNROLL for (int j = 0; j < kAcross; ++j) {
+    if constexpr (!Config::kPrefetchesEarly) prefetch_first();
+    unrolled<kAcross>([&](int j) {
       if (j + Config::kPanelsAhead < kAcross) prefetch(j + Config::kPanelsAhead);
       CUPOLA_UNROLL for (int i = 0; i < kDown; ++i) {
         auto& buffer = buffers_[(j * kDown + i) % kBuffers];
@@ -81,7 +83,7 @@ class PanelStore {
         keep(j, values);
         store(panel_at(i, j), values, buffer);
       }
-    }
+    });
   }
 
  private:
@@ -98,15 +100,18 @@ class PanelStore {
   static CUPOLA_DEVICE bool is_in_row(Index run) {
     return Config::kResultColumns % Config::kColumns == 0 || run < Config::kResultColumns / kWidth;
   }
-  static CUPOLA_DEVICE Result* run_in(Buffer& buffer, int half, int own) {
+  static CUPOLA_DEVICE Run<u32, 4>& chunk_in(Buffer& buffer, int half, int own) {
     // In rows of 64 bytes, chunk c of row r lies at c ^ r / 2 % 4.
     const u32 row = fragment_row(), chunk = threadIdx.x % 4 ^ row / 2;
     const u32 place = Panel::kRowsInLine == 1 ? place_in_stage(row, fragment_column() + own)
-                                              : (row * 4 + chunk) * kChunkBytes + own * kWidth;
-    return reinterpret_cast<Result*>(
+                                              : (row * 4 + chunk) * kChunkBytes;
+    return *reinterpret_cast<Run<u32, 4>*>(
         reinterpret_cast<u8*>(buffer.at[8 / Panel::kRowsInLine * half]) + place);
   }
 
+  CUPOLA_DEVICE void prefetch_first() {
+    CUPOLA_UNROLL for (int j = 0; j < Config::kPanelsAhead; ++j) prefetch(j);
+  }
   CUPOLA_DEVICE void prefetch(int j) {
     CUPOLA_UNROLL for (int own = 0; own < 2; ++own) {
       const Index run = run_of(j, own);
@@ -123,18 +128,27 @@ class PanelStore {
       const Index row =
           has_row ? image * sizes_.height * sizes_.width + y * sizes_.y_stride + x * sizes_.x_stride
                   : 0;
+      Run<u32, 4>(&chunks)[kChunks] = values[half];
+      if constexpr (Config::kHasResidual) {
+        CUPOLA_UNROLL for (int own = 0; own < kChunks; ++own) chunks[own] =
+            chunk_in(buffer, half, own);
+      }
       CUPOLA_UNROLL for (int own = 0; own < 2; ++own) {
         typename Accumulator::Element total[Layer::kLayers * kWidth];
         CUPOLA_UNROLL for (int e = 0; e < Layer::kLayers * kWidth; ++e) {
           const int first = e / kWidth * Config::kColumns / kMmaColumns;
           total[e] = sums[first + (own * kWidth + e % kWidth) / 2].at[half][e % 2];
         }
-        if constexpr (Config::kHasResidual) {
-          load_widened(values[half][own], run_in(buffer, half, own), true);
-        }
+        Result* const place = reinterpret_cast<Result*>(chunks) + own * kWidth;
+        Choose<Epilogue::kKeepsUnquantized, f32, Wide<Result>> kept[kWidth];
         const Index run = run_of(j, own);
-        runs_[j][own].finish(0, row, is_in_row(run) ? run : 0, total, values[half][own],
-                             values[half][own], has_row & is_in_row(run));
+        runs_[j][own].finish(0, row, is_in_row(run) ? run : 0, total, place, kept,
+                             has_row & is_in_row(run));
+        if constexpr (Epilogue::kKeepsUnquantized) {
+          store_quantized(place, kept);
+        } else {
+          store_run(place, kept);
+        }
       }
     }
   }
@@ -142,9 +156,8 @@ class PanelStore {
   CUPOLA_DEVICE void store(const Place& at, const Values& values, Buffer& buffer) const {
     const Panel panel{buffer};
     if constexpr (!Config::kHasResidual) panel.template acquire<kBuffers>();
-    CUPOLA_UNROLL for (int k = 0; k < 4; ++k) {
-      store_run(run_in(buffer, k / 2, k % 2), values[k / 2][k % 2]);
-    }
+    CUPOLA_UNROLL for (int k = 0; k < 2 * kChunks; ++k) chunk_in(buffer, k / kChunks, k % kChunks) =
+        values[k / kChunks][k % kChunks];
     panel.store(layer_.result, {at.column, at.x, at.y, at.image});
   }
 

@@ -38,6 +38,14 @@ class Store {
   Results results_;
 };
 
+/// A word of the least value of type T.
+template <class T>
+constexpr u32 kLeast = is_same<T, f16>    ? 0xfc00fc00
+                       : is_same<T, bf16> ? 0xff80ff80
+                       : is_same<T, i8>   ? 0x80808080
+                       : is_same<T, u8>   ? 0
+                                          : 0xff800000;
+
 /// The larger of each two elements of type T that the words hold, or NaN if either is.
 template <class T>
 CUPOLA_DEVICE u32 larger_elements(u32 a, u32 b) {
@@ -141,13 +149,8 @@ class Pool {
     EpilogueRun<Index, Epilogue> epilogue;
     epilogue.load(arguments_.epilogue, {0, row, run, true});
 
-    constexpr u32 kLeast = is_same<T, f16>    ? 0xfc00fc00
-                           : is_same<T, bf16> ? 0xff80ff80
-                           : is_same<T, i8>   ? 0x80808080
-                           : is_same<T, u8>   ? 0
-                                              : 0xff800000;
     Run<u32, kWords> most;
-    CUPOLA_UNROLL for (u32& word : most.at) word = kLeast;
+    CUPOLA_UNROLL for (u32& word : most.at) word = kLeast<T>;
     CUPOLA_UNROLL for (int tap = 0; tap < kDown.taps * kAlong.taps; ++tap) {
       const int y = pixel / kWidth * kDown.stride + tap / kAlong.taps * kDown.dilation;
       const int x = pixel % kWidth * kAlong.stride + tap % kAlong.taps * kAlong.dilation;

@@ -93,6 +93,7 @@ class Block {
 
  private:
   static constexpr int kSlices = (Config::kResultColumns + kTileResults - 1) / kTileResults;
+  static constexpr int kGroup = 4 * Results::kLaneColumns;  // Of the columns that are interleaved.
 
   CUPOLA_DEVICE int channel_at(int step) const {
     return (rank_ * kStepsEach + step) * kStepChannels;
@@ -118,10 +119,10 @@ class Block {
             const int depth = tap * kSteps * kStepChannels + channel_at(step);
             CUPOLA_UNROLL for (int box = 0; box < kBoxes; ++box) {
               const TensorMap& map = box % 2 == 0 ? filter : *partner;
-              const int sixteens = slice_ * (kTileResults / 16) + box / 2 * (kBox / 16);
+              const int group = slice_ * (kTileResults / kGroup) + box / 2 * (kBox / kGroup);
               map.copy<Config::kReadOnce>(
                   shared_address(shared_.filter[stage][tap]) + box * kBox * kStepBytes,
-                  {depth, 0, 0, 0, sixteens}, landed);
+                  {depth, 0, 0, 0, group}, landed);
             }
           }
         });
@@ -160,12 +161,13 @@ class Block {
 
     results.load();
 
-    mainloop<kWraps>(shared_.ring, 0, steps_, sums.at[0], [&](u32 stage, u32 step) {
+    const auto prepare = [&](u32 stage, u32 step) {
       __builtin_assume(step < kStepsEach);
       const u64 a = left + stage * u32{sizeof(Shared::patch[0]) / kChunkBytes};
       const u64 b = right + stage * u32{sizeof(Shared::filter[0]) / kChunkBytes};
-      return [&sums, a, b] { start_wgmmas(sums.at[0], [&] { multiply_taps(sums, a, b); }); };
-    });
+      return [&sums, a, b] { multiply_taps(sums, a, b); };
+    };
+    mainloop<kWraps, 1, Config::Atom::kPromotes>(shared_.ring, 0, steps_, sums.at[0], prepare);
     trigger.reach(Trigger::kAfterLoad);
     if constexpr (kReaders > kWarps) meet_in_block<32 * kReaders>();
     wait_for_wgmmas<0>(sums.at[0]);
@@ -175,11 +177,22 @@ class Block {
   }
 
   static CUPOLA_DEVICE void multiply_taps(WarpSums& sums, u64 patch, u64 filter) {
-    CUPOLA_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      CUPOLA_UNROLL for (int byte = 0; byte < kStepBytes; byte += 2 * kChunkBytes) {
-        Config::wgmma(sums.at[0], patch + (Patch::start_of(tap) + byte) / kChunkBytes,
-                      filter + (tap * kColumns * kStepBytes + byte) / kChunkBytes);
-      }
+    constexpr int kChunks = kStepBytes / kChunkBytes;
+    const auto for_taps = [&](auto f) {
+      CUPOLA_UNROLL for (int tap = 0; tap < kTaps; ++tap)
+          f(patch + Patch::start_of(tap) / kChunkBytes, filter + tap * kColumns * kChunks);
+    };
+    if constexpr (Config::Atom::kPromotes) {
+      for_taps([&](u64 a, u64 b) {
+        add_promoted<Config, WarpSums::kAcross * kMmaColumns, kChunks>(sums.at[0], a, b);
+      });
+    } else {
+      start_wgmmas(sums.at[0], [&] {
+        for_taps([&](u64 a, u64 b) {
+          CUPOLA_UNROLL for (int chunk = 0; chunk < kChunks; chunk += 2)
+              Config::wgmma(sums.at[0], a + chunk, b + chunk);
+        });
+      });
     }
   }
 

@@ -11,6 +11,13 @@ CUPOLA_DEVICE u32 uniform_number() {
   return __shfl_sync(~0u, threadIdx.x / kThreads, 0);
 }
 
+/// Calls f(i) for each i below kCount. NVRTC leaves a long loop rolled whatever the pragma says,
+/// and then puts the sums in local memory.
+template <int kCount, class Function>
+CUPOLA_DEVICE void unrolled(const Function& f) {
+  if constexpr (kCount > 0) unrolled<kCount - 1>(f), f(kCount - 1);
+}
+
 /// Where a warp's rectangle of the tile starts, and which share of the depth it sums.
 ///
 /// Each 16 rows of the right factor are so ordered, by interleave(), that the four results which a
@@ -63,8 +70,13 @@ struct Accumulators : Corner {
   }
 };
 
-/// The column whose weights belong in `row` of the right factor.
-CUPOLA_DEVICE int interleave(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
+/// The column whose weights belong in `row` of the right factor, for a lane to hold runs of
+/// kLaneColumns. It moves the bits of `row`.
+template <int kLaneColumns = 4>
+CUPOLA_DEVICE int interleave(int row) {
+  constexpr int kMoved = 4 * kLaneColumns - 2;
+  return (row & ~kMoved) | (row & 6) * (kLaneColumns / 2) | (row & kMoved & ~6) >> 2;
+}
 
 /// 16 columns of a right factor, for one step of the depth, packed as the lanes hold them.
 struct PackedPair {

@@ -11,6 +11,7 @@
 //   kDepth                     K, in elements
 //   kRounds                    whether operands must be rounded to TF32 first
 //   kTransposes                whether ldmatrix and its kin can transpose them
+//   kPromotes                  whether tensor cores keep only some 14 bits of a sum
 //   mma(c, a, b)               the instruction, or on sm_75 its pieces
 //
 // All 32 lanes must call these functions together.
@@ -41,6 +42,12 @@ struct AccumulatorOf {
   Sum at[2][2];
 };
 using Accumulator = AccumulatorOf<f32>;
+
+/// Adds a short sum of the tensor cores' to one that has all of float32's bits.
+CUPOLA_DEVICE void promote(Accumulator& sums, const Accumulator& part) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums.at[i / 2][i % 2] += part.at[i / 2][i % 2];
+}
 
 CUPOLA_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 CUPOLA_DEVICE int fragment_column() { return threadIdx.x % 4 * 2; }

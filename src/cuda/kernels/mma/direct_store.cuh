@@ -31,17 +31,25 @@ class DirectStore {
   /// The columns of the result in a tile, and in a warp's share of it.
   static constexpr int kTileResults = kColumns / kLayers,
                        kWarpResults = WarpSums::kAcross * kMmaColumns / kLayers;
-  static_assert((!kDirect || kWidth <= 4) && (kLayers == 1 || kWarpResults % 16 == 0));
+  static_assert(kLayers == 1 || kWarpResults % 16 == 0);
   static constexpr int kRunsInRow = (kDirect ? kWarpResults / 4 : kTileResults) / kWidth;
   static constexpr int kRuns =
       kDirect ? 2 * WarpSums::kDown * kRunsInRow
               : (kOwnedRows * kRunsInRow + Config::kThreads - 1) / Config::kThreads;
-  /// How many runs a thread has loads in flight for. If that is all, they go before the product.
+  /// A thread's runs lie on lines: rows of its own sums, or else one for each run.
+  static constexpr int kLines = kDirect ? 2 * WarpSums::kDown : kRuns;
+  /// Whether the runs go down the lines first, and share each column's scale and bias.
+  static constexpr bool kGoesDown =
+      kDirect && sizeof(typename Config::Element) == 1 && Epilogue::kIsLight;
+  /// Whether all the loads go before the product, and how many runs have theirs in flight.
+  static constexpr bool kLoadsEarly = kRuns * kWidth <= (Config::kThreads <= 128 ? 48 : 32);
   static constexpr int kAtOnce =
-      kRuns * kWidth <= (Config::kThreads <= 128 ? 48 : 32) ? kRuns : 32 / kWidth;
-  static constexpr bool kLoadsEarly = kAtOnce == kRuns;
+      kLoadsEarly ? kRuns : (kGoesDown && kLines * kWidth >= 64 ? 64 : 32) / kWidth;
 
  public:
+  /// The adjacent columns that a lane holds. The right factor must be interleaved for that many.
+  static constexpr int kLaneColumns = kDirect && kWidth > 4 ? kWidth : 4;
+
   /// Where the tile lies in a result that is `columns` wide.
   struct Place {
     Tile tile;
@@ -63,7 +71,8 @@ class DirectStore {
         place_(place),
         corner_(corner),
         shared_(shared),
-        first_(kept(kDirect ? corner.column / kLayers + 2 * fragment_column() : threadIdx.x)) {
+        first_(kept(kDirect ? corner.column / kLayers + threadIdx.x % 4 * kLaneColumns
+                            : threadIdx.x)) {
     CUPOLA_UNROLL for (int i = 0; i < kKeptLines; ++i) {
       const Line line = find_line(i);
       lines_[i] = {kept(line.pixel), kept(line.row)};
@@ -98,9 +107,8 @@ class DirectStore {
         epilogue.finish(place_.batch, spot.row, spot.run, totals, moments[spot.pixel]);
       });
     };
-    // Given a count to unroll by, NVRTC 12.6 leaves a loop, and so puts the sums in local memory.
     if constexpr (kDirect) {
-      CUPOLA_UNROLL for (int first = 0; first < kRuns; first += kAtOnce) finish_from(first);
+      unrolled<(kRuns + kAtOnce - 1) / kAtOnce>([&](int i) { finish_from(i * kAtOnce); });
     } else {
 #pragma unroll 1
       for (int first = 0; first < kRuns; first += kAtOnce) finish_from(first);
@@ -115,12 +123,10 @@ class DirectStore {
     bool is_inside;
   };
 
-  /// A thread's runs lie on lines: rows of its own sums, or else one for each run.
   struct Line {
     u32 pixel;
     Index row;
   };
-  static constexpr int kLines = kDirect ? 2 * WarpSums::kDown : kRuns;
   static constexpr int kKeptLines = kLines <= 4 && (kDirect || kLoadsEarly) ? kLines : 0;
 
   CUPOLA_DEVICE Line find_line(int i) const {
@@ -131,10 +137,18 @@ class DirectStore {
     return {pixel, place_.tile.row_of(pixel)};
   }
 
+  static CUPOLA_DEVICE int line_of(int number) {
+    return kGoesDown ? number % kLines : kDirect ? number / kRunsInRow : number;
+  }
+  /// Where a run starts among this lane's sums of a line.
+  static CUPOLA_DEVICE int start_of(int number) {
+    return (kGoesDown ? number / kLines : number % kRunsInRow) * kWidth;
+  }
+
   CUPOLA_DEVICE TileSpot locate(int number) const {
-    const int line = kDirect ? number / kRunsInRow : number, own = number % kRunsInRow * kWidth;
+    const int line = line_of(number), own = start_of(number);
     const auto [pixel, row] = kKeptLines > 0 ? lines_[line] : find_line(line);
-    const u32 column = kDirect ? first_ + own / 4 * 16 + own % 4
+    const u32 column = kDirect ? first_ + own / kLaneColumns * 4 * kLaneColumns + own % kLaneColumns
                                : (number * Config::kThreads + first_) % kRunsInRow * kWidth;
     const Index along = place_.column + column;
     const bool is_in_row = (place_.columns % kTileResults == 0) | (along < place_.columns);
@@ -150,9 +164,13 @@ class DirectStore {
   }
 
   CUPOLA_DEVICE void prefetch(int first) {
-    for_runs(first, [&](Epilogue& epilogue, int, const TileSpot& spot) {
-      epilogue = epilogue_;
-      epilogue.prefetch(place_.batch, spot.row, spot.run);
+    for_runs(first, [&](Epilogue& epilogue, int number, const TileSpot& spot) {
+      if (kGoesDown && line_of(number) > 0) {
+        epilogue = runs_[(number - 1) % kAtOnce];
+      } else {
+        epilogue = epilogue_;
+        epilogue.prefetch(place_.batch, spot.row, spot.run);
+      }
     });
   }
 
@@ -197,10 +215,11 @@ class DirectStore {
                                      int layer) const {
     Run<Sum, kWidth> total;
     if constexpr (kDirect) {
-      const int along = number % kRunsInRow * kWidth;
-      const Run<Sum, 4> four =
-          sums.four(number / kRunsInRow, along / 4 + layer * kWarpResults / 16);
-      CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) total.at[i] = four.at[along % 4 + i];
+      CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) {
+        const int along = start_of(number) + i;
+        total.at[i] =
+            sums.four(line_of(number), along / 4 + layer * kWarpResults / 16).at[along % 4];
+      }
     } else {
       const u32 row = (number * Config::kThreads + first_) / kRunsInRow;
       const u32 column =

@@ -10,7 +10,9 @@
 //
 // finish() computes the results and stores them, if `is_inside`. `given` are values that the kernel
 // has at hand, such as a row's moments. Some epilogues leave their first result in `kept` instead.
-// Each of the three is an array of whatever type holds its values: sums are f32 or i32.
+// Each of the three is an array of whatever type holds its values: sums are f32 or i32. With
+// kKeepsUnquantized, `kept` are floats that have yet to be quantised. With kIsLight, one prefetch()
+// serves all rows, and load() holds no more than bytes.
 //
 // Sums reach it in one of two ways: mma/direct_store.cuh, or mma/staged_store.cuh.
 

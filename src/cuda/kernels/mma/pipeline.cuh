@@ -98,14 +98,18 @@ class Producer {
 ///
 /// prepare(stage, step) does what need not wait for the stage. It returns a function that starts
 /// the step's wgmmas as one group. That may first transform an operand on its way to registers.
-template <bool kReleases = true, int kUnroll = 1, class Ring, class Sums, class Function>
+/// With kWaits it also waits for them, and no stage is left for the caller to release.
+template <bool kReleases = true, int kUnroll = 1, bool kWaits = false, class Ring, class Sums,
+          class Function>
 CUPOLA_DEVICE void mainloop(Ring& ring, u32 first, u32 steps, Sums& sums, Function prepare) {
 #pragma unroll(kUnroll)
   for (u32 step = 0; step < steps; ++step) {
     const auto multiply = prepare((first + step) % Ring::kStages, step);
     ring.wait(first + step);
     multiply();
-    if constexpr (kReleases) {
+    if constexpr (kReleases && kWaits) {
+      ring.release(first + step);
+    } else if constexpr (kReleases) {
       if (kUnroll == 1 || step > 0) wait_for_wgmmas<1>(sums);
       if (step > 0) ring.release(first + step - 1);
     }

@@ -62,3 +62,21 @@ CUPOLA_DEVICE void wait_for_wgmmas(Sums& sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   pin(sums);
 }
+
+/// For an atom that promotes: adds the product of one step to kColumns of the `sums`, and waits for
+/// it. The step takes a pair of chunks at every kStride-th of kChunks. Config has a wgmma() of that
+/// width, and a first_wgmma() that overwrites. Other warpgroups keep the tensor cores busy.
+template <class Config, int kColumns, int kChunks, int kStride = 2>
+CUPOLA_DEVICE void add_promoted(Accumulator* sums, u64 left, u64 right) {
+  Accumulator part[kColumns / kMmaColumns];
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  Config::first_wgmma(part, left, right);
+#pragma unroll
+  for (int chunk = kStride; chunk < kChunks; chunk += kStride)
+    Config::wgmma(part, left + chunk, right + chunk);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  wait_for_wgmmas<0>(part);
+#pragma unroll
+  for (int i = 0; i < kColumns / kMmaColumns; ++i) promote(sums[i], part[i]);
+  pin(*reinterpret_cast<decltype(part)*>(sums));  // The next part needs these registers.
+}

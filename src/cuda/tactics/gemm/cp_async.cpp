@@ -35,7 +35,7 @@ Restated restate(const Product& product, bool repack, bool by_phase, Emitter& em
   Part rights = lay_out(right, repack || right_is_weight);
   std::optional<Part> partner;
   if (product.partner) partner = lay_out(factors_of(emitter, *product.partner).right, true);
-  const CpAsyncWork work{.dtype = dtype,
+  const CpAsyncWork work{.atom = *atom_for(b.graph(), node),
                          .batches = batches,
                          .rows = b.shape(left)[1],
                          .columns = b.shape(right)[1] * product.layers(),
@@ -71,29 +71,31 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
   const auto t = tiling.get<CpAsyncTiling>();
   const bool by_phase = tiling.contains("by_phase");
   const auto [work, left, right, partner] = restate(product, t.repack, by_phase, text.emitter());
-  const Expr chunks = work.depth / chunk_of(work.dtype);
+  const Expr chunks = work.depth / chunk_of(work.atom.left);
   const Expr down = ceil_div(work.rows, t.rows), across = ceil_div(work.columns, t.columns);
-  const Footprint footprint = t.footprint(problem.target);
-  text.config(*atom_for(work.dtype),
-              {{"kRows", t.rows},
-               {"kColumns", t.columns},
-               {"kSplit", t.split},
-               {"kRowGroups", t.row_groups},
-               {"kColumnGroups", t.column_groups},
-               {"kDepthGroups", t.depth_groups},
-               {"kStages", t.stages},
-               {"kAhead", t.ahead},
-               {"kBurst", t.burst},
-               {"kThreads", footprint.threads},
+  const Footprint footprint = t.footprint(work.atom, problem.target);
+  const int warp_columns = t.columns / t.column_groups, parts = t.split * t.depth_groups;
+  text.config(
+      work.atom,
+      {{"kRows", t.rows},
+       {"kColumns", t.columns},
+       {"kSplit", t.split},
+       {"kRowGroups", t.row_groups},
+       {"kColumnGroups", t.column_groups},
+       {"kDepthGroups", t.depth_groups},
+       {"kStages", t.stages},
+       {"kAhead", t.ahead},
+       {"kBurst", t.burst},
+       {"kThreads", footprint.threads},
 
-               {"kWarpgroups", t.warpgroups},
-               {"kPipelined", t.pipelined},
-               {"kBand", work.batches == 1 ? band_of(across.evaluate(problem.usual), t.columns,
-                                                     chunks.evaluate(problem.usual) * kAlignment)
-                                           : 0},
-               {"kWholeSteps", !t.pipelined && is_multiple(chunks, int64_t{8} * t.split)}},
-              t.shared(),
-              std::vector(t.warpgroups ? 1 : 0, Wgmma{.columns = t.columns / t.column_groups}));
+       {"kWarpgroups", t.warpgroups},
+       {"kPipelined", t.pipelined},
+       {"kBand", work.batches == 1 ? band_of(across.evaluate(problem.usual), t.columns,
+                                             chunks.evaluate(problem.usual) * kAlignment)
+                                   : 0},
+       {"kWholeSteps", !t.pipelined && is_multiple(chunks, int64_t{8} * t.split)}},
+      t.shared(),
+      t.warpgroups ? wgmmas_for(work.atom, {.columns = warp_columns}) : std::vector<Wgmma>());
 
   const bool read_once = work.right_is_weight && down.evaluate(problem.usual) <= kFewReaders;
   const bool is_grouped = text.emitter().graph()[product.anchor].op == Op::convolution && !by_phase;
@@ -103,14 +105,14 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
   if (by_phase) results.row_of = phased_rows(text.emitter().graph(), product.anchor);
   const std::vector sizes{text.size(work.batches), text.size(work.rows), text.size(columns),
                           text.size(chunks)};
+  const int run = lane_columns(text.emitter().graph(), product, columns, warp_columns, parts);
   const FactorUse use{.is_weight = work.right_is_weight, .read_once = read_once};
-  std::vector functors{
-      print_factor(text, "Left", left), print_factor(text, "Right", right, use),
-      print_epilogue_and_norm(text, product, results, t.split * t.depth_groups, across)};
+  std::vector functors{print_factor(text, "Left", left), print_factor(text, "Right", right, use),
+                       print_epilogue_and_norm(text, product, results, parts, across, run)};
   if (partner) {
-    functors[1] = fmt::format("cp_async::Partners<Index, {}, Right, Partner>{{{}, {}, {}}}",
-                              t.columns / t.column_groups / 2, functors[1],
-                              print_factor(text, "Partner", *partner, use), sizes[2]);
+    functors[1] =
+        fmt::format("cp_async::Partners<Index, {}, Right, Partner>{{{}, {}, {}}}", warp_columns / 2,
+                    functors[1], print_factor(text, "Partner", *partner, use), sizes[2]);
   }
   std::string statement = fmt::format("cp_async::run<Config>(tile, {{{}}}, {}, trigger)",
                                       fmt::join(sizes, ", "), fmt::join(functors, ", "));

@@ -55,7 +55,8 @@ class Sizes {
         batches_(work.batches.evaluate(setting.usual)),
         rows_(work.rows.evaluate(setting.usual)),
         columns_(work.columns.evaluate(setting.usual)),
-        steps_(tiles_over(work.depth.evaluate(setting.usual) * size_of(work.dtype), kStepBytes)) {}
+        steps_(
+            tiles_over(work.depth.evaluate(setting.usual) * size_of(work.atom.left), kStepBytes)) {}
 
   [[nodiscard]] int64_t steps(const CpAsyncTiling& t) const { return tiles_over(steps_, t.split); }
 
@@ -74,7 +75,7 @@ class Sizes {
   }
 
   [[nodiscard]] Counts counts(const CpAsyncTiling& t, const Footprint& footprint) const {
-    const Atom& atom = *atom_for(work_.dtype);
+    const Atom& atom = work_.atom;
     const auto count = static_cast<double>(steps(t));
     const double area = t.rows * t.columns, bytes = count * kStepBytes;
     const double left = bytes * static_cast<double>(std::min<int64_t>(t.rows, rows_)),
@@ -84,7 +85,8 @@ class Sizes {
     const double instructions =
         bytes / 16 *
             (t.rows * ((work_.in_memory ? 5 : 50) + (work_.has_norm ? 25 : 0)) + t.columns * 5) +
-        (atom.rounds ? operands / 4 : 0);
+        (atom.rounds ? operands / 4 : 0) +
+        (atom.promotes ? count * area * (t.warpgroups ? t.depth_groups : 4) : 0);
     return {
         .kernel = t.warpgroups ? "gemm/cp_async wgmma" : "gemm/cp_async mma",
         .footprint = footprint,
@@ -172,8 +174,9 @@ SharedLayout CpAsyncTiling::shared() const {
   return {ring + sums + SharedArrays{moments(rows)}};
 }
 
-Footprint CpAsyncTiling::footprint(const Target& target) const {
-  const int held = sum_registers() + (hardware_of(target).has.cp_async ? 0 : copy_registers());
+Footprint CpAsyncTiling::footprint(const Atom& atom, const Target& target) const {
+  const int held = sum_registers() * (warpgroups && atom.promotes ? 2 : 1) +
+                   (hardware_of(target).has.cp_async ? 0 : copy_registers());
   const int bytes = shared().bytes();
   const bool two_fit = blocks_fitting(bytes, target) >= 2 && held <= 64;
   return {threads(), bytes, split, two_fit ? 2 : 1};
@@ -185,7 +188,8 @@ std::vector<Offer> offer_tilings(const CpAsyncWork& work, const Setting& setting
   const Features& has = hardware_of(target).has;
   const int most_split = work.has_norm ? 1 : has.largest_cluster;
   std::vector<Offer> offers;
-  for (CpAsyncTiling t : shapes(has.wgmma && !atom_for(work.dtype)->rounds, has.cp_async)) {
+  for (CpAsyncTiling t : shapes(has.wgmma && !work.atom.rounds, has.cp_async)) {
+    if (t.warpgroups && work.atom.promotes && t.sum_registers() > 96) continue;
     t.repack = work.repack;
     for (int split : {1, 2, 4, 8}) {
       t.split = split;
@@ -197,7 +201,7 @@ std::vector<Offer> offer_tilings(const CpAsyncWork& work, const Setting& setting
                               ? fit_stages(t, sizes.steps(t), work.depth.is_constant(), room)
                               : fit_bursts(t, work, sizes.steps(t), room);
         if (!fits || std::exchange(previous, t.stages) == t.stages) continue;
-        const Footprint footprint = t.footprint(target);
+        const Footprint footprint = t.footprint(work.atom, target);
         offers.push_back(
             {t, setting.cost.estimate(sizes.counts(t, footprint)), footprint, t.columns});
       }

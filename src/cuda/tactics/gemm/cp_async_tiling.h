@@ -24,7 +24,7 @@ struct CpAsyncTiling {
     return burst * (rows + columns) * kStepBytes / 4 / threads();
   }
   [[nodiscard]] SharedLayout shared() const;
-  [[nodiscard]] Footprint footprint(const Target& target) const;
+  [[nodiscard]] Footprint footprint(const Atom& atom, const Target& target) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CpAsyncTiling, rows, columns, warpgroups, row_groups,
                                    column_groups, depth_groups, pipelined, split, stages, ahead,
@@ -32,7 +32,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CpAsyncTiling, rows, columns, warpgroups, row
 
 /// `batches` products of [rows, depth] by [columns, depth], with the depth in whole chunks.
 struct CpAsyncWork {
-  DType dtype;  ///< Of the left factor.
+  const Atom& atom;
   Expr batches, rows, columns, depth;
   Expr left_bytes;  ///< Of the tensor that the left factor is a view of.
   bool in_memory;   ///< Both factors.

@@ -32,17 +32,38 @@ struct Persistent {
   PersistentWork work;
 };
 
-std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value filter) {
+bool keeps_sums_apart(const Graph& graph, const Product& product) {
+  return product.addend && is_narrow(graph[graph[product.anchor].operands[0]].type.dtype);
+}
+
+int steps_in(const Type& filter, int step_bytes) {
+  const auto& [dtype, shape] = filter;
+  const Expr steps = shape[1] * shape[2] * ceil_div(shape[3] * size_of(dtype), step_bytes);
+  return static_cast<int>(steps.value());
+}
+
+/// Sixty-four channels are common, and in bytes would fill only half of a step.
+int step_bytes_for(const Graph& graph, const std::vector<PersistentInput>& inputs) {
+  const auto is_short = [&](const PersistentInput& input) {
+    const auto& [dtype, shape] = graph[input.planar.filter].type;
+    return is_narrow(dtype) && is_less(shape[3], kStepBytes / 2 + 1);
+  };
+  return std::ranges::all_of(inputs, is_short) ? kStepBytes / 2 : kStepBytes;
+}
+
+std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value filter,
+                              int step_bytes) {
+  const Graph& graph = emitter.graph();
   std::optional<Epilogue> epilogue =
-      Epilogue::staged(emitter, product.outputs, product.anchor, product.partner);
+      Epilogue::staged(emitter, product.outputs, product.anchor,
+                       keeps_sums_apart(graph, product) ? product.addend : product.partner);
   if (!epilogue) return std::nullopt;
-  const auto& [dtype, shape] = emitter.graph()[filter].type;
-  const Expr steps = shape[1] * shape[2] * ceil_div(shape[3] * size_of(dtype), kStepBytes);
   const Value result = product.outputs[0];
-  const DType result_dtype = emitter.graph()[result].type.dtype;
-  const PersistentLayer work{.columns = shape[0].value() * product.layers(),
-                             .steps = static_cast<int>(steps.value()),
+  const DType result_dtype = graph[result].type.dtype;
+  const PersistentLayer work{.columns = graph[filter].type.shape[0].value() * product.layers(),
+                             .steps = steps_in(graph[filter].type, step_bytes),
                              .panel_columns = panel_columns(result_dtype),
+                             .step_bytes = step_bytes,
                              .result_size = static_cast<int>(size_of(result_dtype)),
                              .epilogue_ops = epilogue->instructions(),
                              .has_residual = epilogue->residual().has_value(),
@@ -54,11 +75,11 @@ std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value fi
 }
 
 /// The filters as one, with each tap's channels padded to whole steps.
-Value join_filters(Builder& b, const std::vector<PersistentInput>& inputs) {
+Value join_filters(Builder& b, const std::vector<PersistentInput>& inputs, int step_bytes) {
   Values parts;
   for (const PersistentInput& input : inputs) {
     auto [dtype, shape] = b.type(input.planar.filter);
-    shape[3] = round_up(shape[3], kStepBytes / size_of(dtype));
+    shape[3] = round_up(shape[3], step_bytes / size_of(dtype));
     parts.push_back(b.reshape(b.pad(input.planar.filter, shape),
                               {shape[0], 1, 1, shape[1] * shape[2] * shape[3]}));
   }
@@ -70,17 +91,19 @@ std::optional<Layer> as_relay(Emitter& emitter, const Product& product, const La
   Builder& b = emitter.builder();
   const std::optional<Planar> planar = as_planar(emitter, product.anchor);
   const Expr depth = first.work.columns, panel = first.work.panel_columns;
+  const DType dtype = b.dtype(first.result);
   if (!planar || planar->groups != 1 || !planar->is_pointwise() ||
-      !is_half(b.dtype(first.result)) ||
+      !(is_half(dtype) || is_int8(dtype)) ||
       look_through_reshapes(b.graph(), planar->image) != first.result ||
       b.shape(planar->filter)[3] != depth || !is_multiple(depth, panel) ||
       is_less(kWidestRelay, planar->result[3])) {
     return std::nullopt;
   }
+  const int64_t word = 4 / size_of(dtype);
   const Value digits =
-      b.reshape(planar->filter, {planar->result[3], depth / panel, 4, panel / 8, 2});
+      b.reshape(planar->filter, {planar->result[3], depth / panel, 4, panel / 4 / word, word});
   const Value filter = b.reshape(b.permute(digits, {0, 1, 3, 2, 4}), b.shape(planar->filter));
-  std::optional<Layer> layer = as_layer(emitter, product, filter);
+  std::optional<Layer> layer = as_layer(emitter, product, filter, kStepBytes);
   return layer && !layer->work.has_residual ? layer : std::nullopt;
 }
 
@@ -100,11 +123,16 @@ std::optional<Persistent> find_layers(const Product& product, Emitter& emitter) 
     const int read = std::min(down.taps, down.stride) * std::min(along.taps, along.stride);
     input_bytes = input_bytes + input.planar.pixels() * type.shape[3] * size_of(type.dtype) * read;
   }
-  std::optional<Layer> layer = as_layer(emitter, product,
-                                        product.addend ? join_filters(emitter.builder(), inputs)
-                                                       : inputs[0].planar.filter),
-                       next;
+  const int step_bytes = step_bytes_for(emitter.graph(), inputs);
+  const Value filter = product.addend ? join_filters(emitter.builder(), inputs, step_bytes)
+                                      : inputs[0].planar.filter;
+  std::optional<Layer> layer = as_layer(emitter, product, filter, step_bytes), next;
   if (!layer) return std::nullopt;
+  if (keeps_sums_apart(emitter.graph(), product)) {
+    const int steps = steps_in(emitter.graph()[inputs[0].planar.filter].type, step_bytes);
+    if (steps == 0 || steps == layer->work.steps) return std::nullopt;
+    layer->work.first_steps = steps;
+  }
   PersistentWork work{inputs[0].lines.size, inputs[0].pixels.size, input_bytes, layer->work,
                       atom_for(emitter.graph(), emitter.graph()[product.anchor])};
   if (!product.addend && inputs[0].has_patches()) work.patches = inputs[0].planar;
@@ -133,37 +161,41 @@ struct Grid {
 };
 
 /// Defines a Config, with a layer's own constants added, and its Epilogue, in the namespace `name`.
-/// Returns the layer as an argument.
+/// A tile has `columns`, and a thread `spare` registers. Returns the layer as an argument.
 std::string print_layer(Instantiation& text, std::string_view name, const Layer& layer,
                         const Atom& atom, const Grid& grid, const PersistentTiling& t,
-                        std::vector<Constant> constants, const SharedLayout& shared,
-                        const Wgmma& wgmma) {
+                        std::vector<Constant> constants, const SharedLayout& shared, int columns,
+                        int spare, const Wgmma& wgmma) {
   Emitter& emitter = text.emitter();
   const DType dtype = emitter.graph()[layer.filter].type.dtype;
-  const int panel = layer.work.panel_columns, tile = wgmma.columns / layer.work.layers;
+  const int panel = layer.work.panel_columns, tile = columns / layer.work.layers;
   const int64_t width = layer.work.columns / layer.work.layers;
-  const auto holds_vectors = [&](int columns) {
-    constexpr int kWorkingRegisters = 56;
-    return layer.epilogue.packed_bytes() * columns / 16 + kWorkingRegisters <= t.spare_registers();
+  // Whether the vectors for some columns, such as a bias, fit beside `more` registers. The scales
+  // and biases of eight bits are float32, and may leave no room for the next panel's.
+  const auto holds_vectors = [&](int some, int more) {
+    const int working = layer.work.result_size == 1 ? 40 : 56;
+    return layer.epilogue.packed_bytes() * some / 16 + working + more <= spare;
   };
-  // Integer sums take a scale and a bias in float32, which may leave no room for the next panel's.
-  const int ahead = holds_vectors(tile)                               ? tile / panel
-                    : is_float(atom.sums) || holds_vectors(2 * panel) ? 1
-                                                                      : 0;
+  const int part = t.part_registers(atom);
+  const int ahead = holds_vectors(tile, part)                          ? tile / panel
+                    : !is_narrow(dtype) || holds_vectors(2 * panel, 0) ? 1
+                                                                       : 0;
   constants.insert(constants.end(),
                    {{"kResultColumns", width},
                     {"kColumns", tile},
+                    {"kWgmmaColumns", wgmma.columns},
                     {"kTileHeight", t.height()},
                     {"kTileWidth", t.width()},
                     {"kConsumerRows", t.warpgroup_rows},
                     Constant::type("Result", format_as(emitter.graph()[layer.result].type.dtype)),
                     {"kHasResidual", layer.work.has_residual},
-                    {"kPanelsAhead", ahead}});
+                    {"kPanelsAhead", ahead},
+                    {"kPrefetchesEarly", part == 0 || holds_vectors(ahead * panel, part)}});
   std::string epilogue;
   text.out().block(
       fmt::format("namespace {}", name),
       [&] {
-        text.config(atom, constants, shared, {wgmma});
+        text.config(atom, constants, shared, wgmmas_for(atom, wgmma));
         epilogue = layer.epilogue.print(text, "Epilogue");
       },
       "\n");
@@ -176,7 +208,7 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
   TensorMap panels = boxes_of(strides, type, t.patches ? Ints{2, 8, panel} : Ints{16, panel});
   panels.rounds = false;
   const auto map_filter = [&](Value weights) {
-    return map_interleaved(text, weights, kStepBytes / size_of(dtype), tile, panel);
+    return map_interleaved(text, weights, layer.work.step_bytes / size_of(dtype), tile, panel);
   };
   const std::string filter = map_filter(layer.filter);
   const std::string result = text.tensor_map(emitter.result(layer.result), panels);
@@ -200,29 +232,34 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
   const Window down = t.patches ? planar.down : Window{},
                along = t.patches ? planar.along : Window{};
   const int64_t slices = tiles_over(layer.work.columns, t.columns),
-                depth_bytes = int64_t{layer.work.steps} * kStepBytes;
+                depth_bytes = int64_t{layer.work.steps} * layer.work.step_bytes;
   const Footprint footprint = t.footprint(work);
+  const int spare = t.spare_registers(layer.work);
+  const Graph& graph = text.emitter().graph();
 
   std::vector<std::string> sizes, arguments{"trigger"};
   for (Expr size : grid.sizes) sizes.push_back(text.size(size));
   for (int axis : {1, 2}) sizes.push_back(text.size(grid.strides[axis]));
-  for (const PersistentInput& input : inputs) arguments.push_back(input.print(text, t));
+  for (const PersistentInput& input : inputs)
+    arguments.push_back(input.print(text, t, layer.work.step_bytes));
   const std::string first = print_layer(
       text, "first", layer, *work.atom, grid, t,
       t.roles().constants({{"kDown", down},
                            {"kAlong", along},
                            {"kSteps", layer.work.steps / down.taps / along.taps},
-
+                           {"kFirstSteps", layer.work.first_steps},
+                           {"kStepBytes", layer.work.step_bytes},
                            {"kResident", t.resident},
                            {"kCluster", t.cluster},
                            {"kBand", t.resident ? 0 : band_of(slices, t.columns, depth_bytes)},
                            {"kBuffers", t.buffers}}),
-      t.shared(work), {.columns = t.columns});
+      t.shared(work), t.columns, spare, {.columns = t.wgmma_columns(*work.atom)});
   const std::string second =
-      next ? print_layer(text, "second", *next,
-                         *atom_for(text.emitter().builder().dtype(next->filter)), grid, t,
-                         {{"kSteps", next->work.steps}, {"kBuffers", 1}}, {},
-                         {.columns = whole_panels(next->work), .left_in_registers = true})
+      next ? print_layer(
+                 text, "second", *next, *atom_for(graph, graph[product.next->anchor]), grid, t,
+                 {{"kSteps", next->work.steps}, {"kDepth", layer.work.columns}, {"kBuffers", 1}},
+                 {}, whole_panels(next->work), spare,
+                 {.columns = whole_panels(next->work), .left_in_registers = true})
            : "persistent::NoLayer{}";
   return {text.persist(t.grid(work), problem.target, t.cluster), footprint,
           fmt::format("persistent::Block({}, {}, {}, {{{}}}, backwards).run({})", kOwnWorker, first,

@@ -99,11 +99,12 @@ bool PersistentInput::has_patches() const {
   return down.taps * along.taps > 1 && down.stride == 1 && along.stride == 1;
 }
 
-std::string PersistentInput::print(Instantiation& text, const PersistentTiling& t) const {
+std::string PersistentInput::print(Instantiation& text, const PersistentTiling& t,
+                                   int step_bytes) const {
   const Type& image = text.emitter().graph()[planar.image].type;
   const Window &down = planar.down, &along = planar.along;
   const Expr channels = image.shape[3];
-  const int64_t step = kStepBytes / size_of(image.dtype);
+  const int64_t step = step_bytes / size_of(image.dtype);
   const bool has_taps = !margins.empty() && !t.patches;
   TensorMap map =
       margins.empty()

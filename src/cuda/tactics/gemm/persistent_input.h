@@ -27,7 +27,7 @@ struct PersistentInput {
   /// Whether tiles may be patches instead, each of which serves several taps.
   [[nodiscard]] bool has_patches() const;
   /// Returns it as an argument.
-  std::string print(Instantiation& text, const PersistentTiling& tiling) const;
+  std::string print(Instantiation& text, const PersistentTiling& tiling, int step_bytes) const;
 };
 
 }  // namespace cupola::cuda

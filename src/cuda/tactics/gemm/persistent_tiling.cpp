@@ -25,16 +25,18 @@ std::pair<int, int> stages_of(const PersistentWork& work, const PersistentTiling
   if (!t.patches) return {t.rows(), work.layer.steps};
   const Planar& planar = work.patches.value();
   const int rows = planar.down.reach(t.height()) * planar.along.reach(t.width());
-  return {(rows + 7) / 8 * 8, work.layer.steps / planar.down.taps / planar.along.taps};
+  const int swizzled = 8 * kStepBytes / work.layer.step_bytes;
+  return {(rows + swizzled - 1) / swizzled * swizzled,
+          work.layer.steps / planar.down.taps / planar.along.taps};
 }
 
 int stage_bytes(const PersistentWork& work, const PersistentTiling& t) {
-  return (stages_of(work, t).first + (t.resident ? 0 : t.columns)) * kStepBytes;
+  return (stages_of(work, t).first + (t.resident ? 0 : t.columns)) * work.layer.step_bytes;
 }
 
 int64_t resident_bytes(const PersistentWork& work, const PersistentTiling& t) {
-  const int64_t next = work.next ? work.next->steps * whole_panels(*work.next) : 0;
-  return t.resident ? (int64_t{work.layer.steps} * t.columns + next) * kStepBytes : 0;
+  const int64_t next = work.next ? work.next->steps * whole_panels(*work.next) * kStepBytes : 0;
+  return t.resident ? int64_t{work.layer.steps} * t.columns * work.layer.step_bytes + next : 0;
 }
 
 /// Divides the shared memory. The ring comes first, up to a depth that hides a copy's latency, and
@@ -55,28 +57,52 @@ bool fit(PersistentTiling& t, const PersistentWork& work, const Target& target) 
   return t.stages >= 3;
 }
 
-Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Bindings& usual) {
+/// How many times longer products of eight bits take than at the tensor cores' rate. Twice as many
+/// columns of those can be resident, in ways that the weights of the cost model have not seen.
+double idling_of(const PersistentWork& work, const PersistentTiling& t, const Setting& setting) {
+  constexpr double kCopyCycles = 900;
+  const auto [rows, stages] = stages_of(work, t);
+  const double stage_cycles = 2. * t.rows() * t.columns * work.layer.step_bytes * work.layer.steps /
+                              stages / hardware_of(setting.target()).rates.i8;
+  double idling = std::max(kCopyCycles / (t.stages - 1) / stage_cycles, 1.);
+  // A warpgroup leaves them idle while it promotes, unless another is multiplying.
+  if (work.atom->promotes)
+    idling *= t.ping_pong ? 1.6 : t.wgmma_columns(*work.atom) < t.columns ? 1.08 : 1;
+  if (!t.resident) return idling;
+  // Each slice has as many blocks, which may leave some multiprocessors over.
+  const int64_t tiles = std::max<int64_t>(tiles_of(work, t).evaluate(setting.usual), 1);
+  const int64_t all = setting.target().multiprocessors, busy = all - all % slices_of(work, t);
+  return idling * static_cast<double>(tiles_over(tiles, busy)) /
+         static_cast<double>(tiles_over(tiles, all));
+}
+
+Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Setting& setting) {
   const PersistentLayer &layer = work.layer,
                         next = work.next.value_or(PersistentLayer{.panel_columns = 1});
   const auto next_columns = static_cast<double>(next.columns);
   const auto [rows, stages] = stages_of(work, t);
-  const double steps = layer.steps, rows_bytes = t.rows() * kStepBytes;
   const double results = 1. * t.columns / layer.layers;
+  const double steps = layer.steps, step_bytes = layer.step_bytes,
+               rows_bytes = t.rows() * step_bytes;
+  const double next_steps = next.steps * kStepBytes / step_bytes;
+  const int wgmmas = t.columns / t.wgmma_columns(*work.atom);
+  const double idling = is_narrow(work.atom->left) ? idling_of(work, t, setting) : 1;
   return {
       .kernel = "gemm/persistent",
       .footprint = t.footprint(work),
-      .tiles = tiles_of(work, t).evaluate(usual) * t.cluster,
+      .tiles = tiles_of(work, t).evaluate(setting.usual) * t.cluster,
       .at_once = t.ping_pong ? t.warpgroups : 1,
       .warps = t.ping_pong ? 4 : 4 * t.warpgroups,
-      .flops =
-          2. * t.rows() * 4 * work.atom->depth * (steps * t.columns + next.steps * next_columns),
+      .flops = 2. * idling * rows_bytes / 32 * work.atom->depth *
+               (steps * t.columns + next_steps * next_columns),
       .rate = work.atom->rate,
-      .shared_bytes = rows_bytes / 64 * (steps * (64 + t.columns) + next.steps * next_columns),
+      .shared_bytes =
+          rows_bytes / 64 * (steps * (64 * wgmmas + t.columns) + next_steps * next_columns),
       .instructions = t.warpgroup_rows / 128. *
                       (results * (layer.epilogue_ops + 2) + next_columns * (next.epilogue_ops + 2)),
       .overlaps = t.ping_pong,
-      .input_bytes = 1. * stages * rows * kStepBytes,
-      .weight_bytes = t.resident ? 0 : steps * t.columns * kStepBytes / t.cluster,
+      .input_bytes = step_bytes * stages * rows,
+      .weight_bytes = t.resident ? 0 : steps * t.columns * step_bytes / t.cluster,
       .steps = 1. * stages,
       .barriers = t.warpgroup_rows / 64. * results / layer.panel_columns / t.buffers,
       .refills = 1. * stages / t.stages,
@@ -94,7 +120,9 @@ std::vector<PersistentTiling> shapes(const PersistentWork& work) {
         const PersistentTiling t{warpgroups, warpgroup_rows, columns, ping_pong};
         const bool relays =
             warpgroups == 2 && warpgroup_rows == 64 && columns == work.layer.columns;
-        if (t.spare_registers() >= 48 && (relays || !work.next)) all.push_back(t);
+        const int spare = t.spare_registers(work.layer);
+        if (spare >= 48 && spare - t.part_registers(*work.atom) >= 32 && (relays || !work.next))
+          all.push_back(t);
       }
     }
   }
@@ -105,8 +133,8 @@ std::vector<PersistentTiling> shapes(const PersistentWork& work) {
 
 SharedLayout PersistentTiling::shared(const PersistentWork& work) const {
   const int warps = 4 * warpgroups;
-  SharedArrays arrays{{"left", SharedType::stage(stages_of(work, *this).first), stages},
-                      {"right", SharedType::stage(columns), resident ? work.layer.steps : stages},
+  SharedArrays arrays{{"left", work.layer.stage(stages_of(work, *this).first), stages},
+                      {"right", work.layer.stage(columns), resident ? work.layer.steps : stages},
                       {"panels", work.layer.panel(), warps, buffers}};
   if (work.next) {
     arrays.emplace_back("relay_weights", SharedType::stage(whole_panels(*work.next)),
@@ -132,8 +160,8 @@ std::vector<Offer> offer_tilings(const PersistentWork& work, const Setting& sett
   const auto add = [&](PersistentTiling t) {
     const int64_t together = t.resident ? slices_of(work, t) : t.cluster;
     if (together > setting.target().multiprocessors || !fit(t, work, setting.target())) return;
-    offers.push_back({t, setting.cost.estimate(counts_of(work, t, setting.usual)),
-                      t.footprint(work), t.columns, reverses});
+    offers.push_back({t, setting.cost.estimate(counts_of(work, t, setting)), t.footprint(work),
+                      t.columns, reverses});
   };
   for (const PersistentTiling& shape : shapes(work)) {
     // A block that fetches its weights again for each tile gains nothing by doing so alone.

@@ -9,13 +9,19 @@ namespace cupola::cuda {
 struct PersistentLayer {
   int64_t columns = 0;
   int steps = 0, panel_columns = 0;
+  int step_bytes = kStepBytes;
   int result_size = 0;   ///< Of an element, in bytes.
   int epilogue_ops = 0;  ///< Roughly how many instructions a result takes.
   bool has_residual = false;
   int layers = 1;  ///< How many of the `columns`, and of a tile's, go into each of the result's.
+  int first_steps = 0;  ///< Those of a product that keeps its sums apart, if there is one.
 
+  [[nodiscard]] int sums() const { return first_steps > 0 ? 2 : 1; }
   [[nodiscard]] int64_t result_bytes() const {
     return columns / layers * result_size * (has_residual ? 2 : 1);
+  }
+  [[nodiscard]] SharedType stage(int rows) const {
+    return SharedType::stage(rows * step_bytes / kStepBytes);
   }
   /// A warp's 16 rows.
   [[nodiscard]] SharedType panel() const {
@@ -52,9 +58,16 @@ struct PersistentTiling {
   [[nodiscard]] Roles roles() const {
     return {.warpgroups = warpgroups, .ping_pong = ping_pong, .producer_needs = 24};
   }
-  /// What a thread has left beside its sums.
-  [[nodiscard]] int spare_registers() const {
-    return roles().registers() - warpgroup_rows * columns / 128;
+  /// What a thread has left beside its sums, and beside the part of them that it has yet to
+  /// promote.
+  [[nodiscard]] int spare_registers(const PersistentLayer& layer) const {
+    return roles().registers() - layer.sums() * warpgroup_rows * columns / 128;
+  }
+  [[nodiscard]] int part_registers(const Atom& atom) const {
+    return atom.promotes ? wgmma_columns(atom) / 2 : 0;
+  }
+  [[nodiscard]] int wgmma_columns(const Atom& atom) const {
+    return atom.promotes && columns > 192 ? columns / 2 : columns;
   }
   [[nodiscard]] SharedLayout shared(const PersistentWork& work) const;
   [[nodiscard]] Footprint footprint(const PersistentWork& work) const;

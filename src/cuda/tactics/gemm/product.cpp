@@ -205,10 +205,14 @@ void launch_products(const std::vector<Product>& products, const Json& config, E
 }
 
 std::string print_epilogue_and_norm(Instantiation& text, const Product& product, Results results,
-                                    int parts, Expr slices) {
+                                    int parts, Expr slices, int lane_columns) {
   if (product.partner) results.sums = product.anchor, results.partner = product.partner;
   if (!product.norm) {
     text.out().line("using Norm = NoNorm;");
+    if (lane_columns > 4) {
+      return Epilogue::storing(text.emitter(), results, lane_columns).print(text, "Epilogue") +
+             ", Norm{}";
+    }
     return print_epilogue(text, "Epilogue", results, parts) + ", Norm{}";
   }
   const auto& [sum, squares, outputs] = *product.norm;
@@ -233,6 +237,21 @@ std::string print_epilogue_and_norm(Instantiation& text, const Product& product,
       },
       ";");
   return fmt::format("{}, Norm{{{}}}", epilogue, normalized);
+}
+
+int lane_columns(const Graph& graph, const Product& product, Expr columns, int warp_columns,
+                 int parts) {
+  if (parts > 1 || product.norm || !is_narrow(graph[product.outputs[0]].type.dtype)) return 4;
+  int run = kAlignment;
+  while (run > 4 &&
+         (warp_columns % (4 * run * product.layers()) != 0 || !is_multiple(columns, run)))
+    run /= 2;
+  return run;
+}
+
+std::vector<Wgmma> wgmmas_for(const Atom& atom, const Wgmma& wgmma) {
+  if (!atom.promotes) return {wgmma};
+  return {wgmma, {.name = "first_wgmma", .columns = wgmma.columns, .overwrites = true}};
 }
 
 int band_of(int64_t slices, int columns, int64_t depth_bytes) {

@@ -30,7 +30,8 @@ struct Product {
   Value anchor;
   Values outputs;
   std::optional<FoldedNorm> norm = {};
-  /// A second product. The outputs then read `anchor` as the sum of the two.
+  /// A second product. The outputs then read `anchor` as the sum of the two, or if they are of
+  /// eight bits, and so have scales of their own, read each.
   std::optional<Value> addend = {};
   /// A max pool of the activated sums. The outputs then follow from that.
   std::optional<Value> pool = {};
@@ -48,9 +49,15 @@ struct Product {
 std::optional<Product> fold_norm(Emitter& emitter, const Product& product, const Values& others);
 
 /// Prints the Epilogue and the Norm of a product whose rows are cut into `slices` tiles, and whose
-/// depth into `parts`. Returns the two as arguments.
+/// depth into `parts`. Returns the two as arguments. See lane_columns() for the last parameter.
 std::string print_epilogue_and_norm(Instantiation& text, const Product& product, Results results,
-                                    int parts, Expr slices);
+                                    int parts, Expr slices, int lane_columns);
+/// How many adjacent columns a lane should hold, where a warp has `warp_columns` of the product's
+/// `columns`: four, or more of results that take a byte each.
+int lane_columns(const Graph& graph, const Product& product, Expr columns, int warp_columns,
+                 int parts);
+/// What a Config needs for wgmmas of a width: see add_promoted() in kernels/mma/wgmma.cuh.
+std::vector<Wgmma> wgmmas_for(const Atom& atom, const Wgmma& wgmma);
 /// Where the moments of a tile's rows go.
 inline SharedArray moments(int rows) { return {"moments", SharedType::of(DType::f32), rows, 2}; }
 

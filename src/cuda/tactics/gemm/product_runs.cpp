@@ -24,11 +24,30 @@ Values sums_after(const Graph& graph, Value value) {
 /// Whether an anchor is a product of what the run of regions is given.
 bool stands_alone(const Emitter& emitter, Value anchor) {
   const Node& product = emitter.graph()[anchor];
-  return suits_tensor_cores(product) &&
+  return suits_any_atom(emitter.graph(), anchor) &&
          std::ranges::none_of(
              emitter.remainder(product.operands).graph.nodes, [](const Node& node) {
                return category(node.op) == Category::anchor || node.op == Op::reduce;
              });
+}
+
+/// Products of eight bits have scales of their own, so they keep their sums apart, and any scalar
+/// work may join them.
+std::optional<Product> as_scaled_sum(const Emitter& emitter, const Values& anchors,
+                                     const Values& outputs) {
+  const Graph& graph = emitter.graph();
+  const auto [work, leaves] = emitter.remainder(outputs, anchors);
+  const auto is_head = [](const Node& node) {
+    return category(node.op) == Category::anchor || node.op == Op::reduce;
+  };
+  const auto is_alike = [&](Value value) {
+    return graph[value].type.shape == graph[anchors[0]].type.shape;
+  };
+  const bool is_gate = graph[anchors[0]].operands[0] == graph[anchors[1]].operands[0];
+  const bool applies = !is_gate && outputs.size() == 1 && is_alike(outputs[0]) &&
+                       is_alike(anchors[1]) && std::ranges::none_of(work.nodes, is_head);
+  if (!applies) return std::nullopt;
+  return Product{.anchor = anchors[0], .outputs = outputs, .addend = anchors[1]};
 }
 
 /// Two products that are only added, as in a residual block with a projection on its shortcut, are
@@ -36,6 +55,9 @@ bool stands_alone(const Emitter& emitter, Value anchor) {
 std::optional<Product> as_sum(Emitter& emitter, const Graph& graph, const Values& anchors,
                               const Values& outputs) {
   if (!stands_alone(emitter, anchors[0]) || !stands_alone(emitter, anchors[1])) return std::nullopt;
+  const Atom* atom = atom_for(graph, graph[anchors[0]]);
+  if (atom != atom_for(graph, graph[anchors[1]])) return std::nullopt;
+  if (is_narrow(atom->left)) return as_scaled_sum(emitter, anchors, outputs);
   const Values first = sums_after(graph, anchors[0]), second = sums_after(graph, anchors[1]);
   if (std::ranges::find_first_of(first, second) == first.end()) return std::nullopt;
 
@@ -58,7 +80,7 @@ std::optional<Product> find_relay(const Region& region, Emitter& emitter) {
   if (anchors.size() < 2 || graph.outputs.size() != 2) return std::nullopt;
   const Product next{anchors.back(), {graph.outputs[1]}};
   const Values own{graph.outputs[0]};
-  if (!suits_tensor_cores(graph[next.anchor]) || !ends_in(emitter, next.outputs, next.anchor))
+  if (!suits_any_atom(graph, next.anchor) || !ends_in(emitter, next.outputs, next.anchor))
     return std::nullopt;
   std::optional<Product> first;
   if (anchors.size() == 3) {
@@ -87,12 +109,17 @@ std::optional<Product> find_pool(const Region& region, Emitter& emitter) {
   return Product{.anchor = anchors[0], .outputs = graph.outputs, .pool = anchors[1]};
 }
 
-template <auto kFind, const Form& kForm>
+template <auto kFind, const Form&... kForms>
 std::vector<Proposal> propose(const Problem& problem) {
   if (!has_atoms(problem)) return {};
   Emitter scratch(backend(), problem);
   const std::optional<Product> product = kFind(problem.region, scratch);
-  return product ? propose_alone(kForm, *product, scratch, problem) : std::vector<Proposal>();
+  if (!product) return {};
+  std::vector<Proposal> proposals;
+  for (const Form* form : {&kForms...})
+    std::ranges::move(propose_alone(*form, *product, scratch, problem),
+                      std::back_inserter(proposals));
+  return proposals;
 }
 
 template <auto kFind>

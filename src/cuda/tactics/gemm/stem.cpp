@@ -1,9 +1,9 @@
 // The form of a convolution on very few channels: kernels/gemm/stem.cuh.
 
+#include "cuda/tactics/gemm/stem.h"
+
 #include <algorithm>
 #include <bit>
-
-#include "cuda/tactics/gemm/product.h"
 
 namespace cupola::cuda {
 namespace {
@@ -15,17 +15,7 @@ struct StemTiling {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StemTiling, warps, lines, columns)
 
-struct Stem {
-  Planar planar;
-  DType dtype;
-  int channels;    ///< Padded, so that adjacent windows start whole chunks apart.
-  int line_steps;  ///< Of the depth, for each line of the filter.
-  /// Of the pool, or of one that changes nothing.
-  std::array<Window, 2> pool = {};
-  Shape pooled = planar.result;
-  bool has_pool = false;
-
-  [[nodiscard]] int steps() const { return planar.down.taps * line_steps; }
+struct Stem : StemWork {
   [[nodiscard]] int patch_pixels(const StemTiling& t) const {
     return planar.down.reach(t.warps * t.lines) * planar.along.reach(kTileWidth);
   }
@@ -39,8 +29,7 @@ struct Stem {
   }
   [[nodiscard]] SharedLayout shared(const StemTiling& t) const {
     const SharedType element = SharedType::of(dtype);
-    const int pitch =
-        (kTileWidth - 1) * planar.along.stride * channels + line_steps * atom_for(dtype)->depth;
+    const int pitch = (kTileWidth - 1) * planar.along.stride * channels + line_steps * atom.depth;
     const SharedArrays factors{
         {"filter", SharedType::packed_pair(), t.columns / 16, planar.down.taps, line_steps},
         {"patch", element, planar.down.reach(t.warps * t.lines), pitch}};
@@ -53,7 +42,6 @@ struct Stem {
     return {32 * t.warps, shared(t).bytes(), 1, 2};
   }
   [[nodiscard]] Counts counts(const StemTiling& t, const Bindings& usual) const {
-    const Atom& atom = *atom_for(dtype);
     const double results = t.warps * t.lines * kTileWidth * t.columns;
     return {.kernel = "gemm/stem",
             .footprint = footprint(t),
@@ -73,7 +61,7 @@ struct Stem {
 };
 
 /// Adds a pool whose windows are small enough that tiles need not overlap by much.
-std::optional<Stem> with_pool(Stem stem, const Node& pool) {
+std::optional<StemWork> with_pool(StemWork stem, const Node& pool) {
   constexpr int kWidestWindow = 4;
   if (pool.type.shape.size() != 4 || !is_multiple(pool.type.shape[3], chunk_of(stem.dtype)))
     return std::nullopt;
@@ -90,25 +78,6 @@ std::optional<Stem> with_pool(Stem stem, const Node& pool) {
   return stem;
 }
 
-std::optional<Stem> find_stem(const Product& product, Emitter& emitter) {
-  const std::optional<Planar> planar = as_planar(emitter, product.anchor);
-  if (!planar || planar->groups != 1 || planar->is_pointwise() || planar->along.dilation != 1) {
-    return std::nullopt;
-  }
-  const DType dtype = emitter.builder().dtype(planar->image);
-  const Shape& filter = emitter.builder().shape(planar->filter);
-  const int64_t chunk = chunk_of(dtype);
-  int64_t channels = std::max<int64_t>(std::bit_ceil<uint64_t>(filter[3].value()), chunk / 4);
-  while (channels * planar->along.stride % chunk != 0) channels *= 2;
-  if (channels > chunk) return std::nullopt;
-  Stem stem{*planar, dtype, static_cast<int>(channels),
-            static_cast<int>(tiles_over(channels * planar->along.taps, 2 * chunk))};
-  if (!product.pool) return stem;
-  const DType result = emitter.builder().dtype(product.outputs[0]);
-  const bool keeps_chunks = result == dtype || (is_narrow(result) && is_narrow(dtype));
-  return keeps_chunks ? with_pool(stem, emitter.graph()[*product.pool]) : std::nullopt;
-}
-
 /// A pool wastes less of a tall tile.
 std::vector<StemTiling> shapes(bool has_pool) {
   if (has_pool) return {{5, 1, 64}, {9, 1, 64}, {5, 2, 64}, {8, 2, 64}, {5, 3, 32}, {6, 3, 64}};
@@ -116,37 +85,35 @@ std::vector<StemTiling> shapes(bool has_pool) {
 }
 
 std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting& setting) {
-  const std::optional<Stem> stem = find_stem(product, emitter);
-  if (!stem || stem->steps() > 48) return {};
+  const std::optional<StemWork> work = find_stem(product, emitter);
+  if (!work || work->steps() > 48) return {};
+  const Stem stem{*work};
   std::vector<Offer> offers;
-  for (const auto& [warps, lines, most] : shapes(stem->has_pool)) {
-    const StemTiling t{warps, lines, (balanced(stem->planar.result[3], most) + 15) / 16 * 16};
-    const Footprint footprint = stem->footprint(t);
-    const int64_t pixels_each = tiles_over(stem->patch_pixels(t), footprint.threads);
+  for (const auto& [warps, lines, most] : shapes(stem.has_pool)) {
+    const StemTiling t{warps, lines, (balanced(stem.planar.result[3], most) + 15) / 16 * 16};
+    const Footprint footprint = stem.footprint(t);
+    const int64_t pixels_each = tiles_over(stem.patch_pixels(t), footprint.threads);
     if (footprint.shared_bytes > half_of_shared(setting.target()) ||
-        pixels_each * stem->channels > 96) {
+        pixels_each * stem.channels > 96) {
       continue;
     }
     offers.push_back(
-        {t, setting.cost.estimate(stem->counts(t, setting.usual)), footprint, t.columns});
+        {t, setting.cost.estimate(stem.counts(t, setting.usual)), footprint, t.columns});
   }
   return offers;
 }
 
 /// Defines the type Output, and returns its arguments.
 std::string print_output(Instantiation& text, const Product& product, const Stem& stem) {
-  const Expr columns = stem.pooled[3];
-  Results results{product.outputs, 1, 1, element_count(std::span(stem.pooled).first(3)), columns};
   if (!product.pool) {
-    std::string epilogue = print_epilogue(text, "Epilogue", results, 1);
+    std::string epilogue = print_epilogue(
+        text, "Epilogue", {product.outputs, 1, 1, stem.planar.pixels(), stem.pooled[3]}, 1);
     text.out().line("using Output = stem::Store<Config, Epilogue>;");
     return epilogue;
   }
-  results.earlier = text.emitter().graph()[*product.pool].operands;
-  const std::vector arguments{
-      text.size(stem.pooled[1]), text.size(stem.pooled[2]),
-      print_activation(text, "Activation", {results.earlier, 1, 1, stem.planar.pixels(), columns}),
-      print_epilogue(text, "Epilogue", results, 0)};
+  const auto [activation, epilogue] = print_round_pool(text, product, stem);
+  const std::vector arguments{text.size(stem.pooled[1]), text.size(stem.pooled[2]), activation,
+                              epilogue};
   text.out().line("using Output = stem::Pool<Config, {}, Activation, Epilogue>;",
                   text.emitter().builder().dtype(*product.pool));
   return fmt::format("{{{}}}", fmt::join(arguments, ", "));
@@ -155,11 +122,10 @@ std::string print_output(Instantiation& text, const Product& product, const Stem
 Member print(const Product& product, const Json& tiling, Instantiation& text, const Problem&) {
   const auto t = tiling.get<StemTiling>();
   Emitter& emitter = text.emitter();
-  Builder& b = emitter.builder();
-  const Stem stem = find_stem(product, emitter).value();
+  const Stem stem{find_stem(product, emitter).value()};
   const auto& [image, filter, down, along, groups, result] = stem.planar;
   const Footprint footprint = stem.footprint(t);
-  text.config(*atom_for(stem.dtype),
+  text.config(stem.atom,
               {{"kDown", down},
                {"kAlong", along},
                {"kChannels", stem.channels},
@@ -174,27 +140,63 @@ Member print(const Product& product, const Json& tiling, Instantiation& text, co
                {"kThreads", footprint.threads}},
               stem.shared(t));
 
-  const Expr columns = round_up(result[3], t.columns),
-             line = stem.line_steps * 2 * chunk_of(stem.dtype);
-  Value weights = b.pad(filter, {columns, down.taps, along.taps, stem.channels});
-  weights = b.reshape(weights, {columns, down.taps, along.taps * stem.channels});
-  weights = b.reshape(b.pad(weights, {columns, down.taps, line}), {columns, line * down.taps});
-
-  const Shape& input = b.shape(image);
-  const Value pixels = b.reshape(image, {1, input[0] * input[1] * input[2], input[3]});
-  const std::vector sizes{text.size(input[1]), text.size(input[2]), text.size(result[1]),
-                          text.size(result[2])};
-  const std::vector arguments{
-      print_factor(text, "Image", lower_factor(emitter, pixels, stem.channels),
-                   {.may_copy = false}),
-      text.pointer("const void", pack_pairs(emitter, weights, false)),
-      print_output(text, product, stem)};
+  const Value weights = padded_filter(emitter.builder(), stem, t.columns);
+  const auto [sizes, pixels] = print_image(text, stem);
+  const std::vector arguments{sizes, pixels,
+                              text.pointer("const void", pack_pairs(emitter, weights, false)),
+                              print_output(text, product, stem)};
   return {stem.blocks(t), footprint,
-          fmt::format("stem::run<Config, Output>(tile, {{{}}}, {}, trigger)",
-                      fmt::join(sizes, ", "), fmt::join(arguments, ", "))};
+          fmt::format("stem::run<Config, Output>(tile, {}, trigger)", fmt::join(arguments, ", "))};
 }
 
 }  // namespace
+
+std::optional<StemWork> find_stem(const Product& product, Emitter& emitter) {
+  const std::optional<Planar> planar = as_planar(emitter, product.anchor);
+  if (!planar || planar->groups != 1 || planar->is_pointwise() || planar->along.dilation != 1) {
+    return std::nullopt;
+  }
+  const DType dtype = emitter.builder().dtype(planar->image);
+  const Shape& filter = emitter.builder().shape(planar->filter);
+  const int64_t chunk = chunk_of(dtype);
+  int64_t channels = std::max<int64_t>(std::bit_ceil<uint64_t>(filter[3].value()), chunk / 4);
+  while (channels * planar->along.stride % chunk != 0) channels *= 2;
+  if (channels > chunk) return std::nullopt;
+  StemWork stem{*planar, *atom_for(emitter.graph(), emitter.graph()[product.anchor]), dtype,
+                static_cast<int>(channels),
+                static_cast<int>(tiles_over(channels * planar->along.taps, 2 * chunk))};
+  if (!product.pool) return stem;
+  const DType result = emitter.builder().dtype(product.outputs[0]);
+  return result == dtype || is_narrow(result) ? with_pool(stem, emitter.graph()[*product.pool])
+                                              : std::nullopt;
+}
+
+Value padded_filter(Builder& b, const StemWork& stem, int tile_columns) {
+  const auto& [image, filter, down, along, groups, result] = stem.planar;
+  const Expr columns = round_up(result[3], tile_columns), line = stem.line_steps * stem.atom.depth;
+  Value weights = b.pad(filter, {columns, down.taps, along.taps, stem.channels});
+  weights = b.reshape(weights, {columns, down.taps, along.taps * stem.channels});
+  return b.reshape(b.pad(weights, {columns, down.taps, line}), {columns, line * down.taps});
+}
+
+std::array<std::string, 2> print_image(Instantiation& text, const StemWork& stem) {
+  Builder& b = text.emitter().builder();
+  const Shape &input = b.shape(stem.planar.image), &result = stem.planar.result;
+  const Value pixels = b.reshape(stem.planar.image, {1, input[0] * input[1] * input[2], input[3]});
+  const std::vector sizes{text.size(input[1]), text.size(input[2]), text.size(result[1]),
+                          text.size(result[2])};
+  return {fmt::format("{{{}}}", fmt::join(sizes, ", ")),
+          print_factor(text, "Image", lower_factor(text.emitter(), pixels, stem.channels),
+                       {.may_copy = false})};
+}
+
+std::array<std::string, 2> print_round_pool(Instantiation& text, const Product& product,
+                                            const StemWork& stem) {
+  const Values& activated = text.emitter().graph()[product.pool.value()].operands;
+  const Expr pixels = element_count(std::span(stem.pooled).first(3)), columns = stem.pooled[3];
+  return {print_activation(text, "Activation", {activated, 1, 1, stem.planar.pixels(), columns}),
+          print_epilogue(text, "Epilogue", {product.outputs, 1, 1, pixels, columns, activated}, 0)};
+}
 
 const Form kStemForm{"stem", offer, print};
 

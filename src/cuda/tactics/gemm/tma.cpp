@@ -20,7 +20,7 @@ TmaWork work_of(const Product& product, Planar planar, const Graph& graph) {
          (bytes <= step_bytes / 2 || (has_taps && bytes % step_bytes != 0))) {
     step_bytes /= 2;
   }
-  return {planar, *atom_for(graph[planar.image].type.dtype), step_bytes,
+  return {planar, *atom_for(graph, graph[product.anchor]), step_bytes,
           static_cast<int>(tiles_over(bytes, step_bytes)), product.norm.has_value()};
 }
 
@@ -79,23 +79,24 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                                {"kPatchHeight", layout.height},
                                {"kPatchWidth", layout.width},
                                {"kReadOnce", tiles.evaluate(problem.usual) <= kFewReaders}}),
-      t.shared(work), {{.columns = t.columns / t.column_groups}});
+      t.shared(work), wgmmas_for(work.atom, {.columns = t.columns / t.column_groups}));
 
   const Expr slices = ceil_div(planar.result[3], t.columns);
   const int box = product.partner ? t.columns / t.column_groups / 2 : t.columns;
   const int64_t step = work.step_bytes / size_of(dtype);
+  const int run = lane_columns(graph, product, columns, t.columns / t.column_groups, t.split);
   const std::vector sizes{text.size(planar.result[1]), text.size(planar.result[2])};
   std::vector arguments{
       map_boxes(text, copyable_view(text.emitter(), planar.image).value(), graph[planar.image].type,
                 {layout.height, layout.width, step},
                 {planar.down.stride / layout.line_step, planar.along.stride, 1}),
-      map_interleaved(text, planar.filter, step, box),
+      map_interleaved(text, planar.filter, step, box, 4 * run),
       print_epilogue_and_norm(text, product, {product.outputs, 1, 1, planar.pixels(), columns},
-                              t.split, slices),
+                              t.split, slices, run),
       std::string("trigger")};
   if (product.partner) {
     const Value other = as_planar(text.emitter(), *product.partner).value().filter;
-    arguments.push_back("&" + map_interleaved(text, other, step, box));
+    arguments.push_back("&" + map_interleaved(text, other, step, box, 4 * run));
   }
   return {tiles * slices * t.split, footprint,
           fmt::format("tma::Block<Config, Epilogue, Norm>(tile, {{{}}}).run({})",

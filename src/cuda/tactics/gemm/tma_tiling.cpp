@@ -9,6 +9,11 @@ constexpr int kMostStages = 24;
 
 int taps_of(const TmaWork& work) { return work.planar.down.taps * work.planar.along.taps; }
 
+/// A promoted sum takes two registers.
+int held_columns(const TmaWork& work, int columns) {
+  return work.atom.promotes ? 2 * columns : columns;
+}
+
 /// The tiles of pixels for one warpgroup and for two.
 std::vector<TmaTiling> pixel_tiles(const Planar& planar, const Bindings& usual) {
   const Expr height = planar.result[1], width = planar.result[2];
@@ -47,7 +52,9 @@ Counts counts_of(const TmaWork& work, const TmaTiling& t, const Footprint& footp
           .flops = wgmmas * 2 * 64 * own_columns * work.atom.depth,
           .rate = work.atom.rate,
           .shared_bytes = wgmmas * 32 * (64 + own_columns),
-          .instructions = work.has_norm ? steps * t.height * t.width * 1.5 : 0,
+          .instructions = work.has_norm        ? steps * t.height * t.width * 1.5
+                          : work.atom.promotes ? steps * taps_of(work) * own_columns / 2
+                                               : 0,
           .input_bytes = steps * layout.planes * layout.height * layout.width * work.step_bytes,
           .weight_bytes = steps * taps_of(work) * t.columns * work.step_bytes,
           .steps = steps,
@@ -85,8 +92,8 @@ SharedLayout TmaTiling::shared(const TmaWork& work) const {
 
 Footprint TmaTiling::footprint(const TmaWork& work, const Target& target) const {
   const int bytes = shared(work).bytes();
-  const bool two_fit =
-      blocks_fitting(bytes, target) >= 2 && columns * row_groups <= (work.has_norm ? 48 : 128);
+  const bool two_fit = blocks_fitting(bytes, target) >= 2 &&
+                       held_columns(work, columns) * row_groups <= (work.has_norm ? 48 : 128);
   return {roles(work).threads(), bytes, split, two_fit ? 2 : 1};
 }
 
@@ -110,7 +117,7 @@ std::vector<Offer> offer_tilings(const TmaWork& work, const Setting& setting) {
         continue;
       }
       const Footprint footprint = t.footprint(work, target);
-      if (!footprint.admits_wgmma(t.columns / t.column_groups)) continue;
+      if (!footprint.admits_wgmma(held_columns(work, t.columns / t.column_groups))) continue;
       offers.push_back(
           {t, setting.cost.estimate(counts_of(work, t, footprint, blocks)), footprint, t.columns});
     }
