@@ -66,12 +66,13 @@ def test_every_candidate_is_right(tactic, tried):
 @pytest.mark.gpu
 @pytest.mark.skipif(not STANDS_IN, reason="needs CUPOLA_LIMITS=sm_75")
 def test_a_file_of_fp8_is_planned_again(tmp_path):
-    model, x = Fp8Layer(72, 160), coarse(200, 160)
+    model, x = Fp8Layer(264, 160), coarse(2000, 160)
     x[3, 5] = torch.nan
     cupola.save(build(model, [x], target="sm_89"), tmp_path / "model.cupola")
     with pytest.warns(UserWarning, match="has no FP8"):
         loaded = cupola.load(tmp_path / "model.cupola")
     assert_exact(loaded, model, [x], "cuda")
+    assert loaded.report.kernels[-1].tactic == "product"
 
 
 @pytest.mark.gpu

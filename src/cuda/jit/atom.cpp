@@ -88,17 +88,20 @@ const Atom* atom_for(const Graph& graph, const Node& anchor) {
 
 bool has_atom(const Target& target, DType operands) {
   const Atom* atom = atom_for(operands);
-  const Features& has = hardware_of(target).has;
-  return atom && (is_fp8(operands) ? has.fp8 : atom->piece_rows > 0 || has.cp_async);
+  return atom && (is_fp8(operands) || atom->piece_rows > 0 || hardware_of(target).has.cp_async);
 }
 
 void print_atom(Writer& out, const Atom& atom) {
   const auto mma = [&] {
     if (atom.promotes) {
+      out.line("#if CUPOLA_CAPABILITY >= 89");
       out.line("Accumulator part = {{}}, *const sums = c;");
       out.line("c = &part;");
       print_mmas(out, atom, 16, 2);
-      return out.line("promote(*sums, part);");
+      out.line("promote(*sums, part);");
+      out.line("#else");
+      out.line("multiply_in_halves<Left, Right>(*c, a, b);");
+      return out.line("#endif");
     }
     if (atom.piece_rows == 0) return print_mmas(out, atom, 16, 2);
     out.line("#if CUPOLA_CAPABILITY >= 80");

@@ -49,6 +49,22 @@ CUPOLA_DEVICE void promote(Accumulator& sums, const Accumulator& part) {
   for (int i = 0; i < 4; ++i) sums.at[i / 2][i % 2] += part.at[i / 2][i % 2];
 }
 
+/// The product of FP8 fragments on tensor cores that have none. Both are widened in the same order,
+/// so it does not matter that this is not the depth's own.
+template <class Left, class Right>
+CUPOLA_DEVICE void multiply_in_halves(Accumulator& sums, const FragmentA& a, const FragmentB& b) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int chunk = i / 2, shift = i % 2 * 16;
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums.at[0][0]), "+f"(sums.at[0][1]), "+f"(sums.at[1][0]), "+f"(sums.at[1][1])
+        : "r"(as_f16_pair<Left>(a.at[2 * chunk] >> shift)),
+          "r"(as_f16_pair<Left>(a.at[2 * chunk + 1] >> shift)),
+          "r"(as_f16_pair<Right>(b.at[chunk] >> shift)));
+  }
+}
+
 CUPOLA_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 CUPOLA_DEVICE int fragment_column() { return threadIdx.x % 4 * 2; }
 
