@@ -66,9 +66,12 @@ std::map<std::string, int> flops_a_cycle(const Target& target) {
   const Rates& rates = row->rates;
   // A GeForce's tensor cores sum in float32 at half the rate.
   const int divisor = target.name.find("GeForce") == std::string::npos ? 1 : 2;
+  const int fp8 = (row->has.fp8 ? rates.i8 : rates.f16) / divisor;
   return {{"f16", rates.f16 / divisor},
           {"bf16", rates.f16 / divisor},
           {"i8", rates.i8},
+          {"e4m3", fp8},
+          {"e5m2", fp8},
           {"tf32", std::max(rates.tf32 / divisor, rates.f32)},
           {"f32", rates.f32},
           {"f64", rates.f64}};
