@@ -145,20 +145,30 @@ class Recognizer {
     return is_whole ? std::optional(rounding) : std::nullopt;
   }
 
-  /// For a value that is clamped at zero anyway.
-  static Value without_relu(Builder& b, Value scaled) {
+  /// A product by a positive number, less the clamps before it that its own `bounds` repeat. Those
+  /// of a ReLU or a ReLU6 most often do.
+  static Value without_clamps(Builder& b, Value scaled, const Bounds& bounds) {
     if (b[scaled].op != Op::mul) return scaled;
-    const Node &relu = b[b[scaled].operands[0]], &scale = b[b[scaled].operands[1]];
-    const bool is_idle = relu.op == Op::max && b[relu.operands[1]].is_literal(0) &&
-                         scale.op == Op::literal && scale.real("value") > 0;
-    return is_idle ? b.add(Op::mul, {relu.operands[0], b[scaled].operands[1]}) : scaled;
+    const Node& scale = b[b[scaled].operands[1]];
+    if (scale.op != Op::literal || !(scale.real("value") > 0)) return scaled;
+    const auto is_idle = [&](const Node& node) {
+      if (node.op != Op::max && node.op != Op::min) return false;
+      const Node& limit = b[node.operands[1]];
+      if (limit.op != Op::literal) return false;
+      // That leaves room for the roundings of float32, but not for those of 16 bits.
+      const double at = limit.real("value") * scale.real("value"), slack = 0.49;
+      if (is_half(node.type.dtype) && at != 0) return false;
+      return node.op == Op::max ? at < bounds.low + slack : at > bounds.high - slack;
+    };
+    const Value bare = look_through(b.graph(), b[scaled].operands[0], is_idle);
+    return bare == b[scaled].operands[0] ? scaled : b.add(Op::mul, {bare, b[scaled].operands[1]});
   }
 
   static Value quantize(Builder& b, const Rounding& rounding, DType dtype) {
     const auto& [real, zero, bounds] = rounding;
-    Value x = zero              ? b.add(Op::add, {b.add(Op::round, {real}), *zero})
-              : bounds.low == 0 ? without_relu(b, real)
-                                : real;
+    const std::optional<double> point = zero ? small_integer(b.graph(), *zero) : 0;
+    Value x = point ? without_clamps(b, real, {bounds.low - *point, bounds.high - *point}) : real;
+    if (zero) x = b.add(Op::add, {b.add(Op::round, {x}), *zero});
     const auto clamp = [&](Op op, double bound, double anyway) {
       if (bound != anyway) x = b.add(op, {x, b.literal(bound, b.type(x))});
     };

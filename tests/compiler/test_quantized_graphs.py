@@ -79,6 +79,22 @@ def test_a_batch_norm_joins_the_scales_of_the_sums():
     torch.testing.assert_close(compiled(x), model(x))
 
 
+@pytest.mark.parametrize(
+    ("grid", "kept"),
+    [
+        (Grid(6 / 255, -128), set()),
+        (Grid(6 / 255, 0, torch.uint8), set()),
+        (Grid(6 / 254, -128), {"max", "min"}),
+        (Grid(1 / 64, 3), {"max"}),
+        (Grid(1 / 16), {"max", "min"}),
+    ],
+)
+def test_clamps_that_quantising_repeats_are_dropped(grid, kept, device):
+    model = Parts(lambda _, x: grid.quantize(F.relu6(x)))
+    compiled = check_exact(model, [torch.linspace(-8, 8, 9999)], device)
+    assert {"max", "min"} & {*compiled.report.kernels[0].ops} == kept
+
+
 def test_unsigned_weights_are_centred(device):
     def forward(m, x):
         weight = ops.dequantize_per_tensor(m.weight, 1 / 64, 128, 0, 255, torch.uint8)
