@@ -15,13 +15,18 @@ def tactics(compiled):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
-def test_depthwise_blocks(seed, tried):
-    check_exact(*case(depthwise_block, seed), "cuda", optimization_level=1)
+@pytest.mark.parametrize("seed", range(8))
+def test_seeded_blocks(seed):
+    compiled = check_exact(*case(depthwise_block, seed), "cuda")
+    assert ("inverted_residual" if seed % 4 else "depthwise") in tactics(compiled)
+
+
+@pytest.mark.gpu
+def test_every_candidate_is_right(tried):
+    check_exact(*case(depthwise_block, 3), "cuda", optimization_level=1)
     candidates = tried()
     assert_all_right(candidates)
-    tactic = "inverted_residual" if seed % 4 else "depthwise"
-    assert tactic in {each["tactic"] for each in candidates}
+    assert {"depthwise", "inverted_residual"} <= {each["tactic"] for each in candidates}
 
 
 @pytest.mark.gpu

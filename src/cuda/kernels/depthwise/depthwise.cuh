@@ -16,6 +16,17 @@
 
 namespace depthwise {
 
+template <class Config, class T>
+CUPOLA_DEVICE void store_pair(T* to, const FilteredValue<Config> (&pair)[2]) {
+  if constexpr (Config::kQuantizes) {
+    u32 word;
+    store_quantized<4>(reinterpret_cast<T*>(&word), {pair[0], pair[1], 0, 0});
+    *reinterpret_cast<u16*>(to) = word;
+  } else {
+    store_run(to, pair);
+  }
+}
+
 /// The filtered channels go straight to the result.
 template <class Config>
 class Store {
@@ -30,11 +41,11 @@ class Store {
   CUPOLA_DEVICE Store(T* result, Shared&, const Tile& tile, u32 slice)
       : result_(result), tile_(tile), first_(slice * Config::kSliceChannels) {}
 
-  CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const Wide<T> (&pair)[2]) const {
+  CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const FilteredValue<Config> (&pair)[2]) const {
     const Index down = tile_.y + y, along = tile_.x + x;
     const Index pixel = (tile_.image * tile_.height + down) * tile_.width + along;
     if ((down < tile_.height) & (along < tile_.width) & (first_ + channel < Config::kChannels)) {
-      store_run(result_ + pixel * Config::kChannels + first_ + channel, pair);
+      store_pair<Config>(result_ + pixel * Config::kChannels + first_ + channel, pair);
     }
   }
 
@@ -50,7 +61,7 @@ class Store {
 template <class Config, class Epilogue>
 class Project {
   using Atom = typename Config::Atom;
-  using Value = Wide<typename Config::Filtered>;
+  using Value = FilteredValue<Config>;
   using Index = typename Config::Index;
   using Tile = Pixels<Index, Config::kTileHeight, Config::kTileWidth>;
   static constexpr int kRowGroups = Config::kRowGroups, kColumnGroups = Config::kColumnGroups;
@@ -85,10 +96,11 @@ class Project {
 
   CUPOLA_DEVICE void put(u32 y, u32 x, u32 channel, const Value (&pair)[2]) const {
     // A spare channel has zero weights, but a float may be infinite.
-    const bool is_spare = is_float<Value> && Config::kChannels % Config::kSliceChannels != 0 &&
+    const bool is_spare = is_float<typename Config::Filtered> &&
+                          Config::kChannels % Config::kSliceChannels != 0 &&
                           first_ + channel >= Config::kChannels;
     const Value values[2] = {is_spare ? Value{} : pair[0], is_spare ? Value{} : pair[1]};
-    store_run(&shared_.filtered.at[y * Config::kTileWidth + x][channel], values);
+    store_pair<Config>(&shared_.filtered.at[y * Config::kTileWidth + x][channel], values);
   }
 
   CUPOLA_DEVICE void finish(Trigger trigger) {

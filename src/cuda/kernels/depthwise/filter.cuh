@@ -44,6 +44,10 @@ struct Weights {
   Outer outer;
 };
 
+/// With kQuantizes, Outer gives floats that are quantised as they are stored.
+template <class Config>
+using FilteredValue = Choose<Config::kQuantizes, f32, Wide<typename Config::Filtered>>;
+
 /// kStrips warps share the tile's lines, and kGroups its channels: 16 at a time, in kRounds rounds.
 template <class Config, class Inner, class Outer>
 class Filter {
@@ -124,7 +128,7 @@ class Filter {
             if (tap == 0) sum[0] = outer_[round].start(0), sum[1] = outer_[round].start(1);
             line.filter(x, &taps[tap * Config::kLineTaps], sum);
             if (tap < kDown.taps - 1) continue;
-            Wide<typename Config::Filtered> filtered[2];
+            FilteredValue<Config> filtered[2];
             outer_[round].finish(0, 0, 0, sum, nullptr, filtered);
             const u32 own = threadIdx.x % 4 * kOutputs + x;
             if (own < Config::kTileWidth) output.put(line_ + out, own, channel, filtered);
@@ -170,8 +174,9 @@ class Filter {
 
   CUPOLA_DEVICE void activate(int round, int y, const Accumulator* expanded, Line& line) {
     CUPOLA_UNROLL for (int x = 0; x < kLanePixels; ++x) {
-      Sum pair[2] = {expanded[x / 2].at[0][x % 2], expanded[x / 2].at[1][x % 2]};
-      ::activate(inner_[round], pair);
+      const Sum sums[2] = {expanded[x / 2].at[0][x % 2], expanded[x / 2].at[1][x % 2]};
+      f32 pair[2];
+      inner_[round].finish(0, 0, 0, sums, nullptr, pair);
       line.set(x, pair, is_padding(y, x));
     }
   }

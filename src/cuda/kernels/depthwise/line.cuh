@@ -3,7 +3,7 @@
 // A lane's part of one line of the filter's input, for two channels: its own kLanePixels, and then
 // those of its neighbours that its outputs read. It holds floats or bytes, and offers:
 //
-//   set(x, pair, is_padding)    takes an own pixel. They come in order.
+//   set(x, pair, is_padding)    takes an own pixel as floats. They come in order.
 //   read(x, from, is_padding)   the same, from shared memory
 //   borrow()                    gets the neighbours' pixels
 //   filter(x, taps, sums)       adds one line of the filter, Config::kLineTaps words, to output x
@@ -72,12 +72,26 @@ class ByteLine {
 
   CUPOLA_DEVICE explicit ByteLine(u8 zero_point) : zero_points_(zero_point * 0x01010101u) {}
 
-  CUPOLA_DEVICE void set(int x, const i32 (&pair)[2], bool is_padding) {
-    set_bytes(x, __byte_perm(pair[0], pair[1], 0x40), is_padding);
+  /// This quantises them.
+  CUPOLA_DEVICE void set(int x, const f32 (&pair)[2], bool is_padding) {
+    if (x % 2 == 0) {
+      even_[0] = pair[0], even_[1] = pair[1];
+    } else {
+      store_quantized<4>(reinterpret_cast<typename Config::Expanded*>(&words_[x / 2]),
+                         {even_[0], even_[1], pair[0], pair[1]});
+    }
+    pad(x, is_padding);
   }
 
+  /// Config::kCentred bytes lack their zero point, which wraps as it is added.
   CUPOLA_DEVICE void read(int x, const void* from, bool is_padding) {
-    set_bytes(x, *static_cast<const u16*>(from), is_padding);
+    constexpr u32 kSigns = 0x80808080;
+    const u32 pair = *static_cast<const u16*>(from);
+    u32& word = words_[x / 2];
+    word = x % 2 == 0 ? pair : __byte_perm(word, pair, 0x5410);
+    if (Config::kCentred && x % 2 == 1)
+      word = ((word & ~kSigns) + (zero_points_ & ~kSigns)) ^ ((word ^ zero_points_) & kSigns);
+    pad(x, is_padding);
   }
 
   CUPOLA_DEVICE void borrow() {
@@ -111,19 +125,16 @@ class ByteLine {
     }
   }
 
-  /// Config::kCentred bytes lack their zero point, which wraps as it is added.
-  CUPOLA_DEVICE void set_bytes(int x, u32 pair, bool is_padding) {
-    if (is_padding) pair = zero_points_;
-    u32& word = words_[x / 2];
-    word = x % 2 == 0 ? pair : __byte_perm(word, pair, 0x5410);
-    if (Config::kCentred && x % 2 == 1) {
-      constexpr u32 kSigns = 0x80808080;
-      word = ((word & ~kSigns) + (zero_points_ & ~kSigns)) ^ ((word ^ zero_points_) & kSigns);
-    }
+  /// A word is padded once it has both its pixels.
+  CUPOLA_DEVICE void pad(int x, bool is_padding) {
+    const u32 half = is_padding ? 0xffffu << x % 2 * 16 : 0;
+    padded_ = x % 2 == 0 ? half : padded_ | half;
+    if (x % 2 == 1) words_[x / 2] = (words_[x / 2] & ~padded_) | (zero_points_ & padded_);
   }
 
   const u32 zero_points_;
-  u32 words_[kWords];
+  u32 words_[kWords], padded_;
+  f32 even_[2];
 };
 
 }  // namespace depthwise

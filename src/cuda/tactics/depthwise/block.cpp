@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/tactics/common/before_quantizing.h"
+
 namespace cupola::cuda {
 namespace {
 
@@ -71,11 +73,14 @@ bool add_expansion(DepthwiseBlock& block, Value anchor, Emitter& emitter) {
   const Graph& graph = emitter.graph();
   DepthwiseWork& work = block.work;
   const std::optional<Planar> planar = as_planar(emitter, anchor);
-  const std::optional<int> ops = activation_ops(emitter, block.expanded, anchor);
+  const std::optional<Value> inner =
+      is_int8(work.dtype) ? before_quantizing(emitter.builder(), block.expanded) : block.expanded;
+  const std::optional<int> ops = inner ? activation_ops(emitter, *inner, anchor) : std::nullopt;
   if (!planar || !ops || planar->groups != 1 || !goes_with_filter(graph, anchor, work) ||
       planar->result[3] != work.planar.groups || block.is_centred) {
     return false;
   }
+  block.inner = inner.value();
   block.expansion = factors_of(emitter, anchor);
   const Expr depth = graph[block.expansion.right].type.shape[2];
   work.input = operand_type(graph, anchor);
@@ -135,7 +140,8 @@ std::optional<DepthwiseBlock> find_depthwise_block(const Region& region, Emitter
   }
   DepthwiseWork& work = block->work;
   work.filtered = graph[block->filtered].type.dtype;
-  const std::optional<int> ops = activation_ops(emitter, block->filtered, *middle);
+  block->outer = before_quantizing(emitter.builder(), block->filtered).value_or(block->filtered);
+  const std::optional<int> ops = activation_ops(emitter, block->outer, *middle);
   if (!ops || (!is_int8(work.dtype) && work.filtered != work.dtype)) return std::nullopt;
   work.outer_ops = *ops;
   return find_input(*block, emitter) ? block : std::nullopt;

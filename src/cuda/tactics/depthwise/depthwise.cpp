@@ -51,6 +51,7 @@ void print_config(const DepthwiseBlock& block, const DepthwiseTiling& t, Instant
               {print_named_atom(text.out(), "Expansion", expansion),
                Constant::type("Expanded", format_as(work.dtype)),
                Constant::type("Filtered", format_as(work.filtered)),
+               {"kQuantizes", block.outer != block.filtered},
                {"kDown", down},
                {"kAlong", along},
                {"kLineTaps", work.line_taps()},
@@ -137,7 +138,7 @@ std::string print_weights(const DepthwiseBlock& block, Expr channels, Instantiat
     const Expr pixels = emitter.builder().shape(block.expansion.left)[1];
     expansion =
         text.pointer("const void", pack_expansion(emitter, block.expansion.right, channels));
-    inner = print_activation(text, "Inner", {{block.expanded}, 1, 1, pixels, planar.groups});
+    inner = print_activation(text, "Inner", {{block.inner}, 1, 1, pixels, planar.groups});
   } else {
     text.out().line("using Inner = NoActivation;");
   }
@@ -145,7 +146,7 @@ std::string print_weights(const DepthwiseBlock& block, Expr channels, Instantiat
   const std::string zero_point =
       block.zero_point ? text.pointer("const u8", emitter.dense(*block.zero_point)) : "nullptr";
   const std::string outer = print_activation(
-      text, "Outer", {{block.filtered}, 1, 1, planar.pixels(), planar.groups, {block.expanded}});
+      text, "Outer", {{block.outer}, 1, 1, planar.pixels(), planar.groups, {block.expanded}});
   return fmt::format("depthwise::Weights<Inner, Outer>{{{}, {}, {}, {}, {}}}", expansion, filter,
                      zero_point, inner, outer);
 }
