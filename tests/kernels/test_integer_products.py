@@ -68,16 +68,23 @@ def test_hopper_takes_two_large_layers_at_once(family, tactic):
 
 @pytest.mark.gpu
 def test_on_a_stand_in_for_sm_75():
-    chosen = "every_size or (every_candidate and (linear or convolution))"
+    chosen = [
+        "integer_products.py::test_a_network_is_right_at_every_size[cuda]",
+        "integer_products.py::test_every_candidate_is_right[linear-0]",
+        "integer_products.py::test_every_candidate_is_right[convolution-0]",
+        "integer_depthwise.py::test_a_block_is_right_at_every_size",
+        "integer_attention.py::test_every_candidate_is_right[4]",
+        "quantized_chains.py::test_several_rounds_of_tiles[in_int8-4]",
+    ]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "gpu", __file__, "-k", chosen],
+        [sys.executable, "-m", "pytest", "-q", *(f"tests/kernels/test_{each}" for each in chosen)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"CUPOLA_LIMITS": "sm_75"},
         capture_output=True,
         text=True,
         check=False,
     )
-    assert "3 passed" in done.stdout, done.stdout + done.stderr
+    assert f"{len(chosen)} passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "sm_90"])

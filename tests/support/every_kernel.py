@@ -71,6 +71,7 @@ def others():
         (products.Block(*block, nn.ReLU6(), nn.Conv2d(144, 24, 1)), [randn(1, 56, 56, 24)]),
         (products.Block(nn.Conv2d(128, 128, 3, padding=1)), [randn(1, 28, 28, 128)]),
         (products.Block(InBytes(*block[::2], nn.Conv2d(144, 24, 1))), [randn(1, 56, 56, 24)]),
+        (InBytes(nn.Linear(64, 256), nn.Linear(256, 64)), [torch.empty(50_000, 64)]),
         products.case(products.normed, 1),
         products.case(products.gate, 1),
         products.case(products.pooled_stem, 3),

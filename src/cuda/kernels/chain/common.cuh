@@ -6,6 +6,10 @@
 //
 // With kTransposedInput the input's rows are adjacent in memory, and with kTransposedResult the
 // result's are.
+//
+// Config::Atom is the first product's, and Config::Second::Atom the second's. They differ only in
+// eight bits. The hidden values are then quantised as they become an operand, and nothing is
+// transposed.
 
 #include "core/pdl.cuh"
 #include "mma/accumulators.cuh"
@@ -60,16 +64,17 @@ CUPOLA_DEVICE void fetch_constants(Constants& constants, const f32* table) {
 }
 
 /// `column` is the first of this lane's two. A gate's further sums are `apart` accumulators on.
-template <class Work, int kRoom, int kColumns>
-CUPOLA_DEVICE Accumulator apply(const f32 (&constants)[kRoom][kColumns], const Accumulator* sums,
-                                int apart, int column) {
+template <class Work, int kRoom, int kColumns, class Sum>
+CUPOLA_DEVICE Accumulator apply(const f32 (&constants)[kRoom][kColumns],
+                                const AccumulatorOf<Sum>* sums, int apart, int column) {
   Run<f32, 2> pairs[kRoom];
   CUPOLA_UNROLL for (int c = 0; c < Work::kConstants; ++c) {
     pairs[c] = load_run<2>(&constants[c][column]);
   }
   Accumulator result;
   CUPOLA_UNROLL for (int i = 0; i < 4; ++i) {
-    f32 own_sums[Work::kSums], own_constants[kRoom];
+    Sum own_sums[Work::kSums];
+    f32 own_constants[kRoom];
     CUPOLA_UNROLL for (int s = 0; s < Work::kSums; ++s) {
       own_sums[s] = sums[s * apart].at[i / 2][i % 2];
     }

@@ -15,6 +15,7 @@ namespace chain {
 template <class Config, class Input, class Hidden, class Result, class Epilogue>
 class MmaBlock {
   using Atom = typename Config::Atom;
+  using Second = typename Config::Second::Atom;
   using T = typename Config::Element;
   using Index = typename Config::Index;
   static constexpr int kThreads = Config::kThreads, kSlots = Config::kSlots;
@@ -31,7 +32,7 @@ class MmaBlock {
   /// The input's matrices: for each chunk of the depth, one for each eight rows.
   using Held = u32[2 * kFirstSteps][kEights];
   /// For 16 columns, which are interleaved.
-  using Sixteen = Accumulator[kDown][2];
+  using Sixteen = typename Atom::Accumulator[kDown][2];
 
   using Shared = typename Config::Shared;
   /// The host gives each chunk its room in Shared::weights.
@@ -152,11 +153,15 @@ class MmaBlock {
       if (is_inside & found.is_inside)
         words = load_run<kWords>(static_cast<const u32*>(found.address));
     } else {
-      f32 values[kWords * kWordElements];
+      Wide<T> values[kWords * kWordElements];
       input.compute(batch, line, run, values);
       CUPOLA_UNROLL for (int i = 0; i < kWords; ++i) {
         if constexpr (is_half<T>) {
           words.at[i] = is_inside ? narrow_pair<T>(values[2 * i], values[2 * i + 1]) : 0;
+        } else if constexpr (sizeof(T) == 1) {
+          const Wide<T>* const four = values + 4 * i;
+          if (is_inside)
+            store_run<4>(reinterpret_cast<T*>(&words.at[i]), {four[0], four[1], four[2], four[3]});
         } else {
           words.at[i] = is_inside ? __float_as_uint(values[i]) : 0;
         }
@@ -202,11 +207,11 @@ class MmaBlock {
     }
   }
 
-  template <class Function>
+  template <class Product, class Function>
   static CUPOLA_DEVICE void multiply(Sixteen& sums, Function left, const PackedPair& right) {
     const FragmentPair b = as_pair(right.words());
     CUPOLA_UNROLL for (int i = 0; i < 2 * kDown; ++i)
-        Atom::mma(&sums[i / 2][i % 2], left(i / 2), b.at[i % 2]);
+        Product::mma(&sums[i / 2][i % 2], left(i / 2), b.at[i % 2]);
   }
 
   CUPOLA_DEVICE void add_chunk(const Held& held, const ChunkWeights& weights, int chunk,
@@ -219,26 +224,30 @@ class MmaBlock {
       };
       CUPOLA_UNROLL for (int j = 0; j < kChunk / 16; ++j) {
         CUPOLA_UNROLL for (int s = 0; s < Hidden::kSums; ++s)
-            multiply(sums[j][s], left, weights.first[j][s][k]);
+            multiply<Atom>(sums[j][s], left, weights.first[j][s][k]);
       }
     }
 
-    CUPOLA_UNROLL for (int j = 0; j < kChunk / 16; ++j) {
-      Sixteen values;
-      CUPOLA_UNROLL for (int i = 0; i < 2 * kDown; ++i) {
-        const int column = chunk * kChunk + 16 * j + 2 * fragment_column() + i % 2 * 2;
-        Accumulator& value = values[i / 2][i % 2];
-        value = apply<Hidden>(shared_.hidden, &sums[j][0][0][0] + i, 2 * kDown, column);
-        if ((kChunks - 1) * kChunk + 16 * (j + 1) > Config::kHidden)
-          clear_padding<Config::kHidden>(value, column);
+    // So many blocks of 16 columns make whole steps of the second product.
+    constexpr int kAtOnce = ceil_div(Atom::kDepth, 16), kSteps = 16 * kAtOnce / Atom::kDepth;
+    CUPOLA_UNROLL for (int first = 0; first < kChunk / 16; first += kAtOnce) {
+      Accumulator values[kDown][2 * kAtOnce];
+      CUPOLA_UNROLL for (int j = first; j < first + kAtOnce; ++j) {
+        CUPOLA_UNROLL for (int i = 0; i < 2 * kDown; ++i) {
+          const int column = chunk * kChunk + 16 * j + 2 * fragment_column() + i % 2 * 2;
+          Accumulator& value = values[i / 2][2 * (j - first) + i % 2];
+          value = apply<Hidden>(shared_.hidden, &sums[j][0][0][0] + i, 2 * kDown, column);
+          if ((kChunks - 1) * kChunk + 16 * (j + 1) > Config::kHidden)
+            clear_padding<Config::kHidden>(value, column);
+        }
       }
-      constexpr int kSteps = 16 / Atom::kDepth;
       CUPOLA_UNROLL for (int k = 0; k < kSteps; ++k) {
         FragmentA activated[kDown];
         CUPOLA_UNROLL for (int i = 0; i < kDown; ++i) activated[i] =
-            to_fragment<Atom>(&values[i][k]);
-        CUPOLA_UNROLL for (int n = 0; n < kSixteens; ++n) multiply(
-            results[n], [&](int i) { return activated[i]; }, weights.second[j * kSteps + k][n]);
+            to_fragment<Second>(&values[i][k]);
+        const int step = first / kAtOnce * kSteps + k;
+        CUPOLA_UNROLL for (int n = 0; n < kSixteens; ++n) multiply<Second>(
+            results[n], [&](int i) { return activated[i]; }, weights.second[step][n]);
       }
     }
   }
@@ -256,12 +265,14 @@ class MmaBlock {
     }
   }
 
-  CUPOLA_DEVICE void store(Sixteen& sums, Tile tile, int first, const Epilogue& epilogue) const {
+  CUPOLA_DEVICE void store(const Sixteen& sums, Tile tile, int first,
+                           const Epilogue& epilogue) const {
     const int column = first + 2 * fragment_column();
-    CUPOLA_UNROLL for (int i = 0; i < 2 * kDown; ++i) sums[i / 2][i % 2] =
+    Accumulator done[kDown][2];
+    CUPOLA_UNROLL for (int i = 0; i < 2 * kDown; ++i) done[i / 2][i % 2] =
         apply<Result>(shared_.result, &sums[i / 2][i % 2], 0, column + i % 2 * 2);
     // This lane's four columns in its row number `eight`.
-    const auto at = [&](int eight, int j) { return sums[eight / 2][j / 2].at[eight % 2][j % 2]; };
+    const auto at = [&](int eight, int j) { return done[eight / 2][j / 2].at[eight % 2][j % 2]; };
 
     if constexpr (!Config::kTransposedResult) {
       CUPOLA_UNROLL for (int i = 0; i < kEights; ++i)

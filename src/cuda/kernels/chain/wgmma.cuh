@@ -10,6 +10,9 @@
 // The weights stay in shared memory, or with kSlots stream through it for each round, fetched by a
 // producer. Warpgroups that wait for the same weights would all leave the tensor cores at once, so
 // with kPingPong they use them one after another.
+//
+// Results leave through panels. After products of eight bits they go straight from the registers to
+// the epilogue: the second layer's columns are so ordered that a lane holds kLaneColumns in a row.
 
 #include "chain/common.cuh"
 #include "mma/pipeline.cuh"
@@ -21,6 +24,8 @@ namespace chain {
 template <class Config, class Hidden, class Result, class Output>
 class WgmmaBlock {
   using Atom = typename Config::Atom;
+  using Second = typename Config::Second;
+  using Sums = typename Atom::Accumulator;
   using Index = typename Config::Index;
   using Tiles = chain::Tiles<Index, kWarpgroupRows, Config::kWarpgroups>;
   using Tile = typename Tiles::Tile;
@@ -32,12 +37,12 @@ class WgmmaBlock {
   static constexpr int kPiece = Config::kPiece, kPieces = Config::kPieces;
   static constexpr int kPart = Config::kPart, kParts = Config::kParts;
   static constexpr int kChunk = kPiece * kPieces, kChunks = ceil_div(Config::kHidden, kChunk);
-  static constexpr bool kStreams = Config::kSlots > 0;
+  static constexpr bool kStreams = Config::kSlots > 0, kBytes = sizeof(typename Atom::Left) == 1;
   /// A wgmma transposes 16-bit operands only, so the threads have to do it.
   static constexpr bool kHoldsInput = Config::kTransposedInput && !Atom::kTransposes;
 
   /// A step is four wgmmas deep, and has a slab of weights.
-  static constexpr int kStepDepth = InputPanel::kColumns;
+  static constexpr int kStepDepth = 4 * Atom::kDepth;
   static constexpr int kFirstMmas = ceil_div(Config::kDepth, Atom::kDepth);
   static constexpr int kSecondMmas = ceil_div(kChunk, Atom::kDepth);
   static constexpr int kFirstSteps = ceil_div(kFirstMmas, 4),
@@ -50,7 +55,7 @@ class WgmmaBlock {
 
   using Input = Stage<kWarpgroupRows>[kFirstSteps];
   using Activated = FragmentA[kSecondMmas];
-  using Part = Accumulator[kPart / kMmaColumns];
+  using Part = Sums[kPart / kMmaColumns];
 
  public:
   struct Maps {
@@ -134,9 +139,16 @@ class WgmmaBlock {
     Barrier& landed = shared_.landed[warpgroup_][round % kStages];
     landed.arrive_expecting(sizeof(Input));
     CUPOLA_UNROLL for (int step = 0; step < kFirstSteps; ++step) {
-      InputPanel{shared_.inputs[warpgroup_][round % kStages][step]}.for_each_box(
-          {step * kStepDepth, int(tile.row), int(tile.batch), 0},
-          [&](SharedAddress to, const int (&from)[4]) { maps_.input.copy(to, from, landed); });
+      auto& stage = shared_.inputs[warpgroup_][round % kStages][step];
+      const int corner[4] = {step * kStepDepth, int(tile.row), int(tile.batch), 0};
+      const auto copy = [&](SharedAddress to, const int (&from)[4]) {
+        maps_.input.copy(to, from, landed);
+      };
+      if constexpr (Config::kTransposedInput) {
+        InputPanel{stage}.for_each_box(corner, copy);
+      } else {
+        copy(shared_address(&stage), corner);
+      }
     }
   }
 
@@ -166,7 +178,7 @@ class WgmmaBlock {
     }
     const auto make_hidden = [&](int chunk, Activated& activated) {
       CUPOLA_UNROLL for (int piece = 0; piece < kPieces; ++piece) {
-        Accumulator sums[Hidden::kSums * kPiece / kMmaColumns];
+        Sums sums[Hidden::kSums * kPiece / kMmaColumns];
         first_product(input, held, chunk, piece, sums);
         if (!kHoldsInput && chunk == kChunks - 1 && piece == kPieces - 1) refill();
         activate(sums, chunk, piece, activated);
@@ -197,7 +209,7 @@ class WgmmaBlock {
 
   template <int N>
   CUPOLA_DEVICE void first_product(const Input& input, FragmentA (&held)[kFirstMmas], int chunk,
-                                   int piece, Accumulator (&sums)[N]) {
+                                   int piece, Sums (&sums)[N]) {
     if constexpr (kHoldsInput) pin(held);
     const auto left = [&](int k) {
       if constexpr (kHoldsInput) {
@@ -209,13 +221,14 @@ class WgmmaBlock {
       }
     };
     const u32 offset = chunk * kChunkStride + piece * kFirstSteps * sizeof(FirstSlab);
-    multiply<kFirstMmas, FirstSlab>(offset, sums, [&](int k, u64 right) {
-      k == 0 ? Config::start_first(sums, left(k), right) : Config::first(sums, left(k), right);
-    });
+    multiply<kFirstMmas, FirstSlab, true>(
+        offset, sums, [&](Sums* to, bool starts, int k, u64 right) {
+          starts ? Config::start_first(to, left(k), right) : Config::first(to, left(k), right);
+        });
   }
 
   template <int N>
-  CUPOLA_DEVICE void activate(const Accumulator (&sums)[N], int chunk, int piece,
+  CUPOLA_DEVICE void activate(const Sums (&sums)[N], int chunk, int piece,
                               Activated& activated) const {
     constexpr int kEights = kPiece / kMmaColumns, kAtOnce = Atom::kDepth / kMmaColumns;
     CUPOLA_UNROLL for (int first = 0; first < kEights; first += kAtOnce) {
@@ -227,7 +240,7 @@ class WgmmaBlock {
         if ((kChunks - 1) * kChunk + within + kMmaColumns > Config::kHidden)
           clear_padding<Config::kHidden>(values[j - first], column);
       }
-      activated[(piece * kEights + first) / kAtOnce] = to_fragment<Atom>(values);
+      activated[(piece * kEights + first) / kAtOnce] = to_fragment<typename Second::Atom>(values);
     }
   }
 
@@ -235,38 +248,90 @@ class WgmmaBlock {
     pin(activated);
     const u32 offset =
         chunk * kChunkStride + kSecondOffset + part * kSecondSteps * sizeof(SecondSlab);
-    multiply<kSecondMmas, SecondSlab>(offset, sums, [&](int k, u64 right) {
-      k == 0 && kChunks == 1 ? Config::start_second(sums, activated[k], right)
-                             : Config::second(sums, activated[k], right);
-    });
+    const auto mma = [&](Sums* to, bool starts, int k, u64 right) {
+      starts ? Second::start(to, activated[k], right) : Second::add(to, activated[k], right);
+    };
+    multiply<kSecondMmas, SecondSlab, kChunks == 1>(offset, sums, mma);
   }
 
-  /// Calls mma(k, weights) for each wgmma of a product, and waits for them. Weights that stay in
-  /// shared memory begin at `offset`.
-  template <int kMmas, class Slab, int N, class Function>
-  CUPOLA_DEVICE void multiply(u32 offset, Accumulator (&sums)[N], Function mma) {
-    const auto start = [&](u32 from, int first, int count) {
+  /// Calls mma(sums, starts, k, weights) for each wgmma of a product, and waits for them. With
+  /// kOverwrites the product replaces the sums. Weights that stay in shared memory begin at
+  /// `offset`.
+  template <int kMmas, class Slab, bool kOverwrites, int N, class Function>
+  CUPOLA_DEVICE void multiply(u32 offset, Sums (&sums)[N], Function mma) {
+    constexpr int kSteps = ceil_div(kMmas, 4);
+    constexpr bool kPromotes = Atom::kPromotes;
+    const auto start = [&](Sums(&to)[N], bool overwrites, u32 from, int first, int count) {
       asm volatile("" : "+r"(from));  // Or each descriptor is worked out once, and takes registers.
       const u64 slabs = describe_matrix<128>(shared_address(&shared_.weights) + from);
-      start_wgmmas(sums, [&] {
+      start_wgmmas(to, [&] {
         CUPOLA_UNROLL for (int k = 0; k < count && first + k < kMmas; ++k) {
-          mma(first + k, slabs + k / 4 * sizeof(Slab) / kChunkBytes + k % 4 * 2);
+          mma(to, overwrites && k == 0, first + k,
+              slabs + k / 4 * sizeof(Slab) / kChunkBytes + k % 4 * 2);
         }
       });
       if (first + count >= kMmas) pipeline_.pass_turn();
     };
+    const auto take_step = [&](u32 from, int step) {
+      const bool overwrites = kOverwrites && step == 0;
+      if constexpr (kPromotes) {
+        Sums part[N];
+        start(part, true, from, 4 * step, 4);
+        wait_for_wgmmas<0>(part);
+        CUPOLA_UNROLL for (int i = 0; i < N; ++i) {
+          overwrites ? void(sums[i] = part[i]) : promote(sums[i], part[i]);
+        }
+        pin(sums);  // The next part needs these registers.
+      } else {
+        start(sums, overwrites, from, 4 * step, 4);
+      }
+    };
     pipeline_.wait_for_turn();
     if constexpr (kStreams) {
-      constexpr int kSteps = ceil_div(kMmas, 4);
-      mainloop<true, kSteps>(shared_.ring, slab_, kSteps, sums, [&](u32 slot, u32 step) {
-        return [&, slot, step] { start(slot * sizeof(Shared::weights[0]), 4 * step, 4); };
+      mainloop<true, kSteps, kPromotes>(shared_.ring, slab_, kSteps, sums, [&](u32 slot, u32 step) {
+        return [&, slot, step] { take_step(slot * sizeof(Shared::weights[0]), step); };
       });
       slab_ += kSteps;
+    } else if constexpr (kPromotes) {
+      CUPOLA_UNROLL for (int step = 0; step < kSteps; ++step)
+          take_step(offset + step * sizeof(Slab), step);
     } else {
-      start(offset, 0, kMmas);
+      start(sums, kOverwrites, offset, 0, kMmas);
     }
-    wait_for_wgmmas<0>(sums);
-    if constexpr (kStreams) shared_.ring.release(slab_ - 1);
+    if constexpr (!kPromotes) wait_for_wgmmas<0>(sums);
+    if constexpr (kStreams && !kPromotes) shared_.ring.release(slab_ - 1);
+  }
+
+  CUPOLA_DEVICE void store(const Part& sums, Tile tile, int part)
+    requires kBytes
+  {
+    constexpr int kRun = Config::kLaneColumns, kWidth = Output::kWidth, kRuns = kRun / kWidth;
+    constexpr int kAtOnce = 64 / (4 * kRun);  // So that the latencies of their loads overlap.
+    if (tile.is_spare) return;
+    const Index row = tile.row + threadIdx.x % kWarpgroupThreads / 32 * kMmaRows + fragment_row();
+    const auto column_of = [&](int group) {
+      return part * kPart + (4 * group + threadIdx.x % 4) * kRun;
+    };
+    CUPOLA_UNROLL for (int first = 0; first < kPart / (4 * kRun); first += kAtOnce) {
+      const int end = op::min(first + kAtOnce, kPart / (4 * kRun));
+      EpilogueRun<Index, Output> runs[kAtOnce][2 * kRuns];
+      CUPOLA_UNROLL for (int group = first; group < end; ++group) {
+        CUPOLA_UNROLL for (int i = 0; i < 2 * kRuns; ++i) runs[group - first][i].load(
+            output_, locate<Config, kWidth, Index>(tile.batch, row + i / kRuns * 8, rows_,
+                                                   column_of(group) + i % kRuns * kWidth));
+      }
+      CUPOLA_UNROLL for (int group = first; group < end; ++group) {
+        f32 values[2][kRun];
+        CUPOLA_UNROLL for (int j = 0; j < kRun; j += 2) {
+          const Accumulator done =
+              apply<Result>(shared_.result, &sums[(group * kRun + j) / 2], 0, column_of(group) + j);
+          CUPOLA_UNROLL for (int i = 0; i < 4; ++i) values[i / 2][j + i % 2] =
+              done.at[i / 2][i % 2];
+        }
+        CUPOLA_UNROLL for (int i = 0; i < 2 * kRuns; ++i) runs[group - first][i].finish(
+            &values[i / kRuns][i % kRuns * kWidth]);
+      }
+    }
   }
 
   CUPOLA_DEVICE void store(const Part& sums, Tile tile, int part) {

@@ -17,6 +17,7 @@
 // All 32 lanes must call these functions together.
 
 #include "core/copy.cuh"
+#include "core/scalar.cuh"
 
 constexpr int kMmaRows = 16, kMmaColumns = 8;
 
@@ -136,13 +137,17 @@ CUPOLA_DEVICE Matrices to_operands(Matrices m) {
 
 /// One product's result as the next one's A, with no exchange between lanes: the kDepth columns
 /// that start at accumulator `c`, rounded. For TF32 they come in the order 0 2 4 6 1 3 5 7, which B
-/// must follow.
+/// must follow. For eight bits they are quantised, and come as 0 1 8 9 2 3 10 11 and so on.
 template <class Atom>
 CUPOLA_DEVICE FragmentA to_fragment(const Accumulator* c) {
   FragmentA a;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if constexpr (!Atom::kRounds) {
+    if constexpr (sizeof(typename Atom::Left) == 1) {
+      const f32(&low)[2] = c[i / 2 * 2].at[i % 2], (&high)[2] = c[i / 2 * 2 + 1].at[i % 2];
+      store_quantized<4>(reinterpret_cast<typename Atom::Left*>(&a.at[i]),
+                         {low[0], low[1], high[0], high[1]});
+    } else if constexpr (!Atom::kRounds) {
       a.at[i] = narrow_pair<typename Atom::Left>(c[i / 2].at[i % 2][0], c[i / 2].at[i % 2][1]);
     } else {
       a.at[i] = round_to_tf32(c->at[i % 2][i / 2]);

@@ -4,6 +4,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/jit/epilogue.h"
+#include "cuda/tactics/common/before_quantizing.h"
 #include "cuda/tactics/tactics.h"
 
 namespace cupola::cuda {
@@ -16,8 +17,8 @@ std::optional<Value> dense_weights(Emitter& emitter, Value anchor) {
   Builder& b = emitter.builder();
   const std::optional<Planar> layer = as_planar(emitter, anchor);
   const Value input = b[anchor].operands[0];
-  if (!layer || !suits_tensor_cores(b[anchor]) || layer->groups != 1 || !layer->is_pointwise() ||
-      b.type(layer->image).elements() != b.type(input).elements()) {
+  if (!layer || !suits_any_atom(b.graph(), anchor) || layer->groups != 1 ||
+      !layer->is_pointwise() || b.type(layer->image).elements() != b.type(input).elements()) {
     return std::nullopt;
   }
   return b.reshape(layer->filter, {b.shape(layer->filter)[0], b.shape(layer->filter)[3]});
@@ -29,21 +30,30 @@ std::optional<Chain> find_layers(Emitter& emitter, Values anchors) {
   const Node& last = b[anchors.back()];
   const std::optional<Value> second = dense_weights(emitter, anchors.back());
   anchors.pop_back();
-  const auto hidden = second ? as_columnwise(emitter, last.operands[0], anchors) : std::nullopt;
+  std::optional<Value> real = last.operands[0];
+  if (is_narrow(b.dtype(*real))) real = before_quantizing(b, *real);
+  const auto hidden = second && real ? as_columnwise(emitter, *real, anchors) : std::nullopt;
   if (!hidden || hidden->sums.size() > kMostSums) return std::nullopt;
 
   const Value input = b[anchors[0]].operands[0];
+  const Atom *first_atom = nullptr, *second_atom = atom_for(b.graph(), last);
   Values first;
   for (const auto& [anchor, start] : hidden->sums) {
     const std::optional<Value> weights = dense_weights(emitter, anchor);
     if (!weights || b[anchor].operands[0] != input || b.dtype(anchor) != last.type.dtype)
       return std::nullopt;
+    const Atom* atom = atom_for(b.graph(), b[anchor]);
+    if (atom->depth != second_atom->depth || (first_atom && first_atom != atom))
+      return std::nullopt;
+    first_atom = atom;
     first.push_back(b.slice(*weights, 0, start, hidden->width));
   }
   const auto size = [&](Value weights, int axis) {
     return static_cast<int>(b.shape(weights)[axis].value());
   };
-  return Chain{.dtype = last.type.dtype,
+  return Chain{.dtype = b.dtype(input),
+               .first_atom = first_atom,
+               .second_atom = second_atom,
                .depth = size(first[0], 1),
                .width = size(first[0], 0),
                .columns = size(*second, 0),
@@ -59,8 +69,10 @@ std::optional<Subgraph> find_finish(Chain& chain, Emitter& emitter, Value anchor
   const auto is_head = [](const Node& n) {
     return n.op == Op::reduce || category(n.op) == Category::anchor;
   };
+  const Type finished{is_narrow(chain.dtype) ? DType::f32 : chain.dtype,
+                      emitter.graph()[anchor].type.shape};
   for (Value value = end - 1; value >= anchor; --value) {
-    if (emitter.graph()[value].type != emitter.graph()[anchor].type) continue;
+    if (emitter.graph()[value].type != finished) continue;
     const std::optional<Columnwise> work = as_columnwise(emitter, value, {anchor});
     if (!work) continue;
     Subgraph rest = emitter.remainder(chain.outputs, {value});
@@ -149,7 +161,9 @@ std::optional<Chain> find_chain(const Region& region, Emitter& emitter) {
   if (!chain || !std::ranges::all_of(anchors, is_used)) return std::nullopt;
   chain->outputs = graph.outputs;
   const std::optional<Subgraph> rest = find_finish(*chain, emitter, anchors.back(), graph.size());
-  return rest ? lay_out(*chain, emitter, *rest) : std::nullopt;
+  chain = rest ? lay_out(*chain, emitter, *rest) : std::nullopt;
+  const bool transposes = chain && (chain->transposed_input || chain->transposed_result);
+  return transposes && is_narrow(chain->dtype) ? std::nullopt : chain;
 }
 
 std::vector<Proposal> propose(const Problem& problem) {
@@ -214,7 +228,9 @@ std::string Chain::print_epilogue(Instantiation& text, int64_t widest) const {
 Value for_runs_of(Builder& b, Value weights, int64_t run) {
   const Shape shape = b.shape(weights);
   const int64_t word = chunk_of(b.dtype(weights)) / 4;
-  const Value by_lane = b.reshape(weights, {shape[0], shape[1] / (4 * run), 4, run / word, word});
+  const Shape digits = run < word ? Shape{shape[0], shape[1] / (4 * word), word / run, 4, run}
+                                  : Shape{shape[0], shape[1] / (4 * run), 4, run / word, word};
+  const Value by_lane = b.reshape(weights, digits);
   return b.reshape(b.permute(by_lane, {0, 1, 3, 2, 4}), shape);
 }
 

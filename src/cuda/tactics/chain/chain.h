@@ -10,11 +10,12 @@
 namespace cupola::cuda {
 
 struct Chain {
-  DType dtype;
+  DType dtype;  ///< Of the input. In eight bits, the atoms tell the other operands' types.
+  const Atom *first_atom, *second_atom;
   int depth, width, columns;
-  Values first;  ///< For each sum of the activation, its weights [width, depth].
-  Value second;  ///< [columns, width]
-  Columnwise hidden;
+  Values first;       ///< For each sum of the activation, its weights [width, depth].
+  Value second;       ///< [columns, width]
+  Columnwise hidden;  ///< Up to its quantising, if it has eight bits.
 
   Columnwise result = {};
   Value finished = 0;  ///< What `result` gives. The epilogue makes the outputs of it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/jit/named_atom.h"
 #include "cuda/jit/parts.h"
 #include "cuda/tactics/chain/chain.h"
 
@@ -57,7 +58,7 @@ struct Layout {
             .at_once = t.warps,
             .warps = 1,
             .flops = 2 * t.rows * weights / element_bytes,
-            .rate = atom_for(chain.dtype)->rate,
+            .rate = chain.first_atom->rate,
             .shared_bytes = weights,
             .instructions =
                 t.rows *
@@ -78,13 +79,14 @@ std::vector<Proposal> propose_mma_chains(const Chain& chain, const Problem& prob
                                          const Emitter& scratch) {
   const Target& target = problem.target;
   const bool is_aligned = is_in_memory(lower_factor(scratch, chain.input, chunk_of(chain.dtype)));
+  const int least = std::max(chain.second_atom->depth, 16);
   const CostModel cost(problem);
   std::vector<Proposal> proposals;
   for (int rows : {16, 32}) {
     const int64_t tiles = chain.tiles(rows).evaluate(problem.usual);
     for (int warps : {4, 8, 12, 16}) {
       if (warps > 4 && tiles <= (warps - 4) * target.multiprocessors) break;
-      for (int chunk = 16; chunk <= 64 && chunk < chain.width + 16; chunk *= 2) {
+      for (int chunk = least; chunk <= 4 * least && chunk < chain.width + least; chunk *= 2) {
         Tiling t{warps, rows, chunk};
         const auto fits = [&] { return Layout{chain, t}.shared().bytes() <= target.shared_bytes; };
         for (int slots : {3, 2}) {
@@ -107,8 +109,9 @@ void build_mma_chain(const Chain& chain, const Json& config, const Target& targe
 
   Instantiation text(emitter);
   text.include("chain/mma.cuh");
-  text.config(*atom_for(chain.dtype),
-              chain.constants({{"kPaddedDepth", layout.depth},
+  text.config(*chain.first_atom,
+              chain.constants({print_named_atom(text.out(), "Second", *chain.second_atom),
+                               {"kPaddedDepth", layout.depth},
                                {"kRows", t.rows},
                                {"kChunk", t.chunk},
                                {"kSlots", t.slots}},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/jit/named_atom.h"
 #include "cuda/jit/parts.h"
 #include "cuda/jit/roles.h"
 #include "cuda/tactics/chain/chain.h"
@@ -25,6 +26,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, warpgroups, piece, pieces, part, stag
 
 int over(int size, int tile) { return static_cast<int>(tiles_over(size, tile)); }
 
+/// How many adjacent columns of the result a lane stores, if they do not go through panels.
+int lane_columns(const Chain& chain) {
+  if (!is_narrow(chain.dtype)) return 0;
+  return chain.columns % 32 == 0 || chain.columns > kWidestPart ? 8 : 4;
+}
+
 /// What follows from a tiling.
 struct Layout {
   const Chain& chain;
@@ -34,7 +41,7 @@ struct Layout {
       parts = over(chain.columns, t.part);
   int first_width = chain.sums() * t.piece;
   int first_steps = over(chain.depth, step), second_steps = over(chunk, step);
-  bool holds_input = chain.transposed_input && !atom_for(chain.dtype)->transposes;
+  bool holds_input = chain.transposed_input && !chain.first_atom->transposes;
 
   /// Of a chunk's weights, in rows of a stage.
   int chunk_rows = t.pieces * first_steps * first_width + parts * second_steps * t.part;
@@ -47,7 +54,7 @@ struct Layout {
                  ? SharedArray{"weights", SharedType::stage(std::max(first_width, t.part)), t.slots}
                  : SharedArray{"weights", SharedType::stage(8), chunks, chunk_rows / 8},
              {"inputs", panel, t.warpgroups, t.stages, first_steps},
-             {"results", panel, t.warpgroups, 2},
+             {"results", panel, t.warpgroups, lane_columns(chain) > 0 ? 0 : 2},
              chain.hidden.table("hidden", chunks * chunk),
              chain.result.table("result", parts * t.part),
              {"ring", SharedType::ring(std::max(t.slots, 1))},
@@ -59,16 +66,23 @@ struct Layout {
   [[nodiscard]] bool has_registers() const {
     constexpr int kOthers = 32;
     const int input = holds_input ? over(chain.depth, 8) * 4 : 0, activated = t.piece * 16 / step;
-    const int summing = input + (t.pieces - 1) * activated + first_width / 2;
-    const int needed = chunks == 1 ? std::max(summing, t.pieces * activated + t.part / 2)
-                                   : summing + parts * t.part / 2;
+    // Sums that are promoted take a second set of registers, unless one step makes them.
+    const bool promotes = chain.first_atom->promotes;
+    const int first = first_width / 2 * (promotes && first_steps > 1 ? 2 : 1);
+    const int part = promotes && (chunks > 1 || second_steps > 1) ? t.part / 2 : 0;
+    const int storing = lane_columns(chain) > 0 ? 40 : 0;
+    const int summing = input + (t.pieces - 1) * activated + first;
+    const int needed =
+        chunks == 1
+            ? std::max(summing, t.pieces * activated + t.part / 2 + std::max(part, storing))
+            : std::max({summing, part > 0 ? activated + part : 0, storing}) + parts * t.part / 2;
     return needed + kOthers <= std::min(roles().registers(), kMostRegisters) &&
            footprint().admits_wgmma(first_width);
   }
 
   /// A tile is one warpgroup's.
   [[nodiscard]] Counts counts(int64_t tiles) const {
-    const Atom& atom = *atom_for(chain.dtype);
+    const Atom& atom = *chain.first_atom;
     const double first = chunks * t.pieces * over(chain.depth, atom.depth),
                  second = chunks * parts * over(chunk, atom.depth);
     const double weights = 1. * chunks * chunk_rows * kStepBytes;
@@ -101,14 +115,15 @@ struct Layout {
 
 /// The ways to divide the hidden and the result's columns.
 std::vector<Tiling> divisions(const Chain& chain, int warpgroups) {
-  const int box = kStepBytes / static_cast<int>(size_of(chain.dtype));
-  const int part = chain.columns <= kWidestPart
-                       ? over(chain.columns, 8) * 8
-                       : over(balanced(chain.columns, kWidestPart), box) * box;
+  const int group = 4 * lane_columns(chain), step = std::max(chain.second_atom->depth, 16);
+  const int box = group > 0 ? group : kStepBytes / static_cast<int>(size_of(chain.dtype));
+  const int unit = chain.columns <= kWidestPart ? std::max(group, 8) : box;
+  const int part = over(balanced(chain.columns, kWidestPart), unit) * unit;
   std::set<int> pieces;
   for (int most : {32, 64, 128, 256}) {
     const int piece = balanced(chain.width, most / chain.sums());
-    pieces.insert(piece == chain.width ? over(piece, 8) * 8 : over(piece, 16) * 16);
+    const int whole = piece == chain.width && group == 0 ? 8 : step;
+    pieces.insert(over(piece, whole) * whole);
   }
   std::vector<Tiling> all;
   for (int piece : pieces) {
@@ -146,12 +161,22 @@ std::string map_weights(Instantiation& text, Value weights, const Ints& box) {
   return map_boxes(text, {text.emitter().dense(weights), dense_strides(type.shape)}, type, box);
 }
 
+/// The second layer's weights [columns, width], in the order of the sums that a lane holds.
+Value second_weights(Builder& b, const Chain& chain, int width) {
+  const int run = lane_columns(chain);
+  const Expr columns = round_up(chain.columns, std::max(4 * run, 1));
+  const Value weights = for_runs_of(b, b.pad(chain.second, {columns, width}), 2);
+  if (run == 0) return weights;
+  const Value digits = b.reshape(weights, {columns / (4 * run), 4, run / 2, 2, width});
+  return b.reshape(b.permute(digits, {0, 2, 1, 3, 4}), {columns, width});
+}
+
 /// Whether the one output is the finished result as it is, in aligned lines.
 bool is_copied_out(const Chain& chain, const Graph& graph) {
   const auto moves = [](const Node& n) {
     return n.op == Op::copy || n.op == Op::permute || n.op == Op::reshape;
   };
-  return chain.outputs.size() == 1 &&
+  return lane_columns(chain) == 0 && chain.outputs.size() == 1 &&
          look_through(graph, chain.outputs[0], moves) ==
              look_through(graph, chain.finished, moves) &&
          is_multiple(chain.transposed_result ? chain.rows : chain.columns, chunk_of(chain.dtype));
@@ -202,8 +227,13 @@ void build_wgmma_chain(const Chain& chain, const Json& config, const Target& tar
   Instantiation text(emitter);
   text.include("chain/wgmma.cuh");
   const bool held = layout.holds_input, transposed = chain.transposed_input && !held;
-  text.config(*atom_for(chain.dtype),
-              chain.constants(layout.roles().constants({{"kPiece", t.piece},
+  const Constant second_product =
+      print_named_atom(text.out(), "Second", *chain.second_atom,
+                       {{"start", t.part, true, false, false, true}, {"add", t.part, true}});
+  text.config(*chain.first_atom,
+              chain.constants(layout.roles().constants({second_product,
+                                                        {"kLaneColumns", lane_columns(chain)},
+                                                        {"kPiece", t.piece},
                                                         {"kPieces", t.pieces},
                                                         {"kPart", t.part},
                                                         {"kParts", layout.parts},
@@ -212,14 +242,13 @@ void build_wgmma_chain(const Chain& chain, const Json& config, const Target& tar
                               footprint),
               layout.shared(),
               {{"start_first", layout.first_width, held, transposed, false, true},
-               {"first", layout.first_width, held, transposed},
-               {"start_second", t.part, true, false, false, true},
-               {"second", t.part, true}});
+               {"first", layout.first_width, held, transposed}});
 
-  // In registers a lane holds pairs of columns, which for float32 is not the tensor cores' order.
+  // In registers a lane holds pairs of columns, which only for 16 bits is the tensor cores' order.
   const int width = layout.chunks * layout.chunk;
-  const Value first = chain.first_in_pieces(b, width, t.piece, round_up(chain.depth, 8));
-  const Value second = for_runs_of(b, b.pad(chain.second, {chain.columns, width}), 2);
+  const Value first = chain.first_in_pieces(
+      b, width, t.piece, round_up(chain.depth, std::max<int64_t>(chunk_of(chain.dtype), 8)));
+  const Value second = second_weights(b, chain, width);
   const auto box = [&](bool is_transposed) {
     return Ints{is_transposed ? layout.step : kTileRows, layout.step};
   };
@@ -234,10 +263,11 @@ void build_wgmma_chain(const Chain& chain, const Json& config, const Target& tar
   const bool is_copied = is_copied_out(chain, b.graph());
   const Shape result = chain.transposed_result ? Shape{chain.batches, chain.columns, chain.rows}
                                                : Shape{chain.batches, chain.rows, chain.columns};
-  const std::string store = is_copied
-                                ? map_stores(text, emitter.result(chain.outputs[0]),
-                                             {chain.dtype, result}, box(chain.transposed_result))
-                                : chain.print_epilogue(text, chunk_of(chain.dtype));
+  const std::string store =
+      is_copied ? map_stores(text, emitter.result(chain.outputs[0]), {chain.dtype, result},
+                             box(chain.transposed_result))
+                : chain.print_epilogue(
+                      text, lane_columns(chain) > 0 ? lane_columns(chain) : chunk_of(chain.dtype));
 
   Writer& out = text.out();
   const Expr blocks = text.persist({ceil_div(chain.tiles(kTileRows), t.warpgroups)}, target);
