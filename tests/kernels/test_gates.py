@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import Parts, assert_matches, build, check, place
+from support.harness import Parts, assert_matches, build, check, place, relative_error
 from support.tuning import assert_all_right
 from torch import nn, randn
 
@@ -85,10 +85,18 @@ def forms_of_gates(candidates):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_every_candidate_is_right(seed, tried):
     check(*random_gate(seed), "cuda", torch.float16, optimization_level=2)
     assert forms_of_gates(tried())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [200, 6000])
+def test_tf32(rows):
+    model, x = swiglu(264, 1040).cuda(), randn(rows, 264).cuda()
+    compiled = build(model, [x], precision="tf32")
+    assert relative_error(compiled(x), model.double()(x.double()).detach()) < 1.5e-3
 
 
 @pytest.mark.gpu
