@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "cuda/jit/rounding.h"
+#include "ir/builder.h"
 
 namespace cupola::cuda {
 namespace {
@@ -22,6 +23,37 @@ std::vector<Expr> expressions_of(const Program& program) {
   }
   for (const Store& store : program.stores) all.push_back(store.position);
   return all;
+}
+
+constexpr int64_t kMostShuffledBytes = 32;
+
+/// An aligned run, and the place in it of each lane's element.
+struct Shuffle {
+  Expr start;
+  Ints places;
+};
+
+/// If the lanes of a load read a whole run in another order, as they do in swapping pairs.
+std::optional<Shuffle> as_shuffle(const Instruction& x, Expr lane, const Dependence& by_lane) {
+  const auto is_bound = [&](Expr variable) { return variable != lane && by_lane(variable); };
+  if (x.kind != Kind::load || !x.position.depends_on(lane) || by_lane(x.guards) ||
+      std::ranges::any_of(x.position.variables(), is_bound)) {
+    return std::nullopt;
+  }
+  const int64_t width = extent(lane).value();
+  if (width == 1 || width * size_of(x.dtype) > kMostShuffledBytes) return std::nullopt;
+  Shuffle shuffle{substitute(x.position, {{lane, 0}}), {}};
+  for (int64_t own = 0; own < width; ++own) {
+    const Expr place = substitute(x.position, {{lane, own}}) - shuffle.start;
+    if (!place.is_constant()) return std::nullopt;
+    shuffle.places.push_back(place.value());
+  }
+  const int64_t least = std::ranges::min(shuffle.places);
+  shuffle.start = shuffle.start + least;
+  for (int64_t& place : shuffle.places) place -= least;
+  const bool is_whole =
+      std::ranges::is_permutation(shuffle.places, identity_order(static_cast<int>(width)));
+  return is_whole && is_multiple(shuffle.start, width) ? std::optional(shuffle) : std::nullopt;
 }
 
 }  // namespace
@@ -203,6 +235,15 @@ void Printer::assign(int instruction) {
   if (loads_run(instruction)) {
     out_.block("", [&] {
       out_.line("load_widened({}, {});", variable(instruction), locate_run(instruction));
+    });
+  } else if (const std::optional<Shuffle> shuffle = as_shuffle(x, program_.lane, by_lane_)) {
+    out_.block("", [&] {
+      const std::string start = index(shuffle->start, &temporaries);
+      const std::string holds = condition(x.guards, temporaries);
+      out_.line("{} loaded[{}];", compute_type(x.dtype), width_);
+      out_.line("load_widened(loaded, in{} + ({}), {});", x.buffer, start, holds);
+      for (int64_t lane = 0; lane < width_; ++lane)
+        out_.line("{}[{}] = loaded[{}];", variable(instruction), lane, shuffle->places[lane]);
     });
   } else if (x.kind == Kind::apply || x.kind == Kind::literal) {
     const std::string loop =
