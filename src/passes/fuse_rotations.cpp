@@ -165,6 +165,16 @@ std::vector<Rotation> large_rotations(const Graph& graph) {
   return rotations;
 }
 
+/// A norm as a graph of its own. Its length is a literal, which is not folded into a tensor.
+Graph spelled_out(const Graph& graph, Value norm) {
+  const Graph alone = extract(graph, {norm}, [&](Value v) { return v != norm; }).graph;
+  const auto length = static_cast<double>(graph[norm].type.shape.back().value());
+  return rewrite(decompose(alone), [&](Rewriter& b, const Node& node) -> std::optional<Value> {
+    if (node.op != Op::cast || b[node.operands[0]].op != Op::size) return std::nullopt;
+    return b.literal(length, node.type);
+  });
+}
+
 Graph join_norms(const Graph& graph) {
   const std::vector<Values> users = users_of(graph);
   std::set<Value> norms;
@@ -178,8 +188,7 @@ Graph join_norms(const Graph& graph) {
   return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
     const Value old = b.current();
     if (norms.contains(old) && category(node.op) == Category::composite) {
-      const Graph alone = extract(graph, {old}, [&](Value v) { return v != old; }).graph;
-      return inline_graph(b, decompose(alone), node.operands);
+      return inline_graph(b, spelled_out(graph, old), node.operands);
     }
     if (!by_end.contains(old)) return std::nullopt;
     const auto& [rotation, norm] = by_end.at(old);
@@ -193,8 +202,9 @@ Graph join_norms(const Graph& graph) {
 }  // namespace
 
 Graph fuse_rotations(const Graph& graph, const PassContext& /*context*/) {
-  const std::vector<Rotation> rotations = large_rotations(graph);
-  return rotations.empty() ? graph : join_norms(join_rotations(graph, rotations));
+  if (large_rotations(graph).empty()) return graph;
+  const Graph whole = concatenate_before_norms(graph);
+  return join_norms(join_rotations(whole, large_rotations(whole)));
 }
 
 }  // namespace cupola

@@ -1,5 +1,5 @@
-// Two values whose shapes differ only in the number of heads are joined by building their
-// concatenation along that axis, op by op, down to the adjacent slices that they follow from.
+// Two values whose shapes differ along one axis at most are joined by building their concatenation
+// op by op. Queries and keys are so joined along their heads, and two sequences along their tokens.
 
 #include <algorithm>
 
@@ -12,9 +12,12 @@ namespace {
 
 class Joiner {
  public:
-  /// The heads lie on the first axis that has `rows` elements before it.
-  Joiner(Rewriter& b, const Graph& graph, const std::vector<bool>& constants, Expr rows)
-      : b_(b), graph_(graph), constants_(constants), rows_(rows) {}
+  /// Where the two values may begin to differ in kind.
+  enum class From : uint8_t { adjacent_slices, norms };
+
+  /// It joins along the first axis that has `outer` elements before it, and more than one itself.
+  Joiner(Rewriter& b, const Graph& graph, const std::vector<bool>& constants, Expr outer, From from)
+      : b_(b), graph_(graph), constants_(constants), outer_(outer), from_(from) {}
 
   /// Of two values of the old graph. What `first` follows from must have been rewritten.
   std::optional<Value> join(Value first, Value second) {
@@ -25,7 +28,7 @@ class Joiner {
 
   [[nodiscard]] std::optional<int> axis_in(std::span<const Expr> shape) const {
     for (int axis = 0; axis < std::ssize(shape); ++axis) {
-      if (element_count(shape.first(axis)) == rows_) return axis;
+      if (element_count(shape.first(axis)) == outer_ && shape[axis] != 1) return axis;
     }
     return std::nullopt;
   }
@@ -48,10 +51,14 @@ class Joiner {
     both.type.shape[*axis] = first.type.shape[*axis] + second.type.shape[*axis];
     if (are_adjacent(first, second, *axis)) return b_.clone(both, {b_.mapped(first.operands[0])});
     if (first.attributes != second.attributes) return std::nullopt;
-    if (!keeps_heads(first, *axis) || !keeps_heads(second, *axis)) {
+    if (!keeps_axis(first, *axis) || !keeps_axis(second, *axis)) {
       const auto small =
           first.op == Op::broadcast ? join_small(first, second, *axis) : std::nullopt;
       return small ? std::optional(b_.broadcast(*small, both.type.shape)) : std::nullopt;
+    }
+    if (from_ == From::norms && category(first.op) == Category::composite) {
+      const Values parts{b_.mapped(first.operands[0]), b_.mapped(second.operands[0])};
+      return b_.clone(both, {b_.concat(parts, *axis)});
     }
     for (size_t i = 0; i < both.operands.size(); ++i) {
       const std::optional<Value> operand = join(first.operands[i], second.operands[i]);
@@ -69,8 +76,8 @@ class Joiner {
     return next == second.sizes("starts") && first.sizes("steps") == second.sizes("steps");
   }
 
-  /// Whether each head of `node` follows from the same head of its operands, and from nothing else.
-  [[nodiscard]] bool keeps_heads(const Node& node, int axis) const {
+  /// Whether each place along the `axis` of `node` follows only from that place in its operands.
+  [[nodiscard]] bool keeps_axis(const Node& node, int axis) const {
     const auto leading = [&](const Shape& sizes) {
       return Shape(sizes.begin(), sizes.begin() + axis + 1);
     };
@@ -91,7 +98,7 @@ class Joiner {
     }
   }
 
-  /// What two broadcasts repeat, if it is the same for all their heads, or else constant.
+  /// What two broadcasts repeat, if it is the same all along the `axis`, or else constant.
   std::optional<Value> join_small(const Node& first, const Node& second, int axis) {
     const Value a = first.operands[0], c = second.operands[0];
     if (a == c && graph_[a].type.shape[axis] == 1) return b_.mapped(a);
@@ -111,11 +118,29 @@ class Joiner {
   Rewriter& b_;
   const Graph& graph_;
   const std::vector<bool>& constants_;
-  Expr rows_;
+  Expr outer_;
+  From from_;
   std::map<std::pair<Value, Value>, std::optional<Value>> joined_;
 };
 
 }  // namespace
+
+Graph concatenate_before_norms(const Graph& graph) {
+  const std::vector<Values> users = users_of(graph);
+  const std::vector<bool> constants = constants_of(graph), is_rotated = ahead_of_rotations(graph);
+  return rewrite(graph, [&](Rewriter& b, const Node& node) -> std::optional<Value> {
+    const Values& parts = graph[b.current()].operands;
+    if (node.op != Op::concat || !is_rotated[b.current()] || parts.size() != 2 ||
+        std::ranges::any_of(parts, [&](Value part) { return users[part].size() > 1; })) {
+      return std::nullopt;
+    }
+    const int64_t axis = node.integer("axis");
+    Joiner joiner(b, graph, constants, element_count(std::span(node.type.shape).first(axis)),
+                  Joiner::From::norms);
+    return joiner.axis_in(graph[parts[0]].type.shape) == axis ? joiner.join(parts[0], parts[1])
+                                                              : std::nullopt;
+  });
+}
 
 Graph join_rotations(const Graph& graph, const std::vector<Rotation>& rotations) {
   const std::vector<Values> users = users_of(graph);
@@ -130,7 +155,8 @@ Graph join_rotations(const Graph& graph, const std::vector<Rotation>& rotations)
     const auto own = by_end.find(b.current());
     if (own == by_end.end() || std::next(own) == by_end.end()) return std::nullopt;
     const std::span<const Expr> source = graph[own->second.source].type.shape;
-    Joiner joiner(b, graph, constants, element_count(source.first(head_axis(graph, own->second))));
+    Joiner joiner(b, graph, constants, element_count(source.first(head_axis(graph, own->second))),
+                  Joiner::From::adjacent_slices);
     const Value other = std::next(own)->first;
     const std::optional<Value> both = joiner.join(own->first, other);
     if (!both) return std::nullopt;

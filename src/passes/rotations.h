@@ -20,6 +20,10 @@ std::optional<Value> heads_under(const Graph& graph, Value value);
 /// For each value, whether such steps lead to it from the source of a rotation.
 std::vector<bool> ahead_of_rotations(const Graph& graph);
 
+/// Takes one norm of two sequences that are concatenated and then rotated, as text and an image are
+/// in joint attention.
+Graph concatenate_before_norms(const Graph& graph);
+
 /// Does once, for all their heads, what is alike in two of the `rotations` whose sources follow
 /// from adjacent slices of one tensor, as the queries and keys of a merged projection do.
 Graph join_rotations(const Graph& graph, const std::vector<Rotation>& rotations);

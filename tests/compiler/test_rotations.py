@@ -96,3 +96,18 @@ def test_keys_that_are_read_before_they_are_rotated(device):
         return by_halves(q, cos[:, None], sin[:, None]), by_halves(k, sin[:, None], cos[:, None]), k
 
     check(Parts(forward, both=nn.Linear(64, 4 * HEAD), norm=nn.RMSNorm(HEAD)), inputs(), device)
+
+
+def joint():
+    def forward(m, text, image, cos, sin):
+        heads = torch.cat([m.of_text(text), m.of_image(image)], 1)
+        return by_pairs_in_float32(heads, cos[:, None], sin[:, None])
+
+    norms = {name: nn.RMSNorm(HEAD, eps=1e-5) for name in ("of_text", "of_image")}
+    for norm in norms.values():
+        nn.init.normal_(norm.weight, 1, 0.3)
+    return Parts(forward, **norms), [randn(1, 9, 3, HEAD), randn(1, 41, 3, HEAD), *inputs()[1:]]
+
+
+def test_two_sequences_with_norms_of_their_own(device):
+    assert len(check(*joint(), device, torch.float16).report.kernels) == 1
