@@ -114,7 +114,7 @@ std::vector<Proposal> after_writing(const Type& bias, std::vector<Proposal> prop
   const auto bytes = static_cast<double>(bias.bytes().evaluate(problem.usual));
   std::ranges::stable_sort(proposals.begin() + 1, proposals.end(), {}, &Proposal::microseconds);
   proposals.resize(std::min<size_t>(proposals.size(), 3));
-  for (Proposal& each : proposals) each.microseconds += kLaunchMicroseconds + bytes / bandwidth;
+  for (Proposal& each : proposals) each.microseconds += kLaunchMicroseconds + 2 * bytes / bandwidth;
   return proposals;
 }
 
