@@ -71,6 +71,9 @@ class Recognizer {
       : graph_(graph), context_(context), constants_(constants_of(graph)) {}
 
   std::optional<Value> operator()(Rewriter& b, const Node& node) {
+    if (node.op == Op::quantize && is_int8(node.type.dtype) && !constants_[b.current()]) {
+      return b.clone(node, {without_clamps(b, node.operands[0], Bounds::of(node.type.dtype))});
+    }
     if (node.op == Op::sub && widens(b.graph(), b[node.operands[0]])) return dequantize(b, node);
     if (is_fp8(node.type.dtype)) return saturated(b, graph_[b.current()]);
     if (node.op != Op::cast || !is_int8(node.type.dtype)) return std::nullopt;
@@ -145,26 +148,42 @@ class Recognizer {
     return is_whole ? std::optional(rounding) : std::nullopt;
   }
 
-  /// A product by a positive number, less the clamps before it that its own `bounds` repeat. Those
-  /// of a ReLU or a ReLU6 most often do.
-  static Value without_clamps(Builder& b, Value scaled, const Bounds& bounds) {
-    if (b[scaled].op != Op::mul) return scaled;
-    const Node& scale = b[b[scaled].operands[1]];
-    if (scale.op != Op::literal || !(scale.real("value") > 0)) return scaled;
-    const auto is_idle = [&](const Node& node) {
-      if (node.op != Op::max && node.op != Op::min) return false;
-      const Node& limit = b[node.operands[1]];
-      if (limit.op != Op::literal) return false;
-      // That leaves room for the roundings of float32, but not for those of 16 bits.
-      const double at = limit.real("value") * scale.real("value"), slack = 0.49;
-      if (is_half(node.type.dtype) && at != 0) return false;
-      return node.op == Op::max ? at < bounds.low + slack : at > bounds.high - slack;
-    };
-    const Value bare = look_through(b.graph(), b[scaled].operands[0], is_idle);
-    return bare == b[scaled].operands[0] ? scaled : b.add(Op::mul, {bare, b[scaled].operands[1]});
+  /// Whether a clamp at `limit` before a product by `scale` is no tighter than `bounds` after it.
+  bool is_implied(Rewriter& b, Op clamp, double limit, Value scale, const Bounds& bounds) {
+    constexpr double kSlack = 0.49;  // That leaves room for the roundings of float32.
+    const double bound = clamp == Op::max ? bounds.low + kSlack : bounds.high - kSlack;
+    if (b[scale].op == Op::literal) {
+      const double factor = b[scale].real("value");
+      return factor > 0 && (clamp == Op::max ? limit * factor < bound : limit * factor > bound);
+    }
+    const Value factor = compact(b, scale);
+    if (b.type(factor).elements() != 1 || !constants_of(b.graph())[factor]) return false;
+    const auto number = [&](double value) { return b.literal(value, b.type(factor)); };
+    const Value at = b.add(Op::mul, {factor, number(limit)});
+    const Value is_beyond =
+        b.add(Op::lt, clamp == Op::max ? Values{at, number(bound)} : Values{number(bound), at});
+    return assume(b, context_, b.add(Op::bit_and, {b.add(Op::lt, {number(0), factor}), is_beyond}));
   }
 
-  static Value quantize(Builder& b, const Rounding& rounding, DType dtype) {
+  /// A product by a scale, less the clamps before it that its own `bounds` repeat. Those of a ReLU
+  /// or a ReLU6 most often do.
+  Value without_clamps(Rewriter& b, Value scaled, const Bounds& bounds) {
+    if (b[scaled].op != Op::mul) return scaled;
+    const Value given = b[scaled].operands[0], scale = b[scaled].operands[1];
+    const bool is_widened = b[given].op == Op::cast && is_half(b.dtype(b[given].operands[0]));
+    const Value clamped = is_widened ? b[given].operands[0] : given;
+    // A layer drops a lone ReLU by itself, with no need to assume anything.
+    if (b[scale].op != Op::literal && b[clamped].op != Op::min) return scaled;
+    const Value bare = look_through(b.graph(), clamped, [&](const Node& node) {
+      if (node.op != Op::max && node.op != Op::min) return false;
+      const std::optional<double> limit = small_integer(b.graph(), node.operands[1]);
+      return limit && (*limit == 0 || !is_half(b.dtype(scaled))) &&
+             is_implied(b, node.op, *limit, scale, bounds);
+    });
+    return bare == clamped ? scaled : b.add(Op::mul, {b.cast(bare, b.dtype(given)), scale});
+  }
+
+  Value quantize(Rewriter& b, const Rounding& rounding, DType dtype) {
     const auto& [real, zero, bounds] = rounding;
     const std::optional<double> point = zero ? small_integer(b.graph(), *zero) : 0;
     Value x = point ? without_clamps(b, real, {bounds.low - *point, bounds.high - *point}) : real;

@@ -95,6 +95,18 @@ def test_clamps_that_quantising_repeats_are_dropped(grid, kept, device):
     assert {"max", "min"} & {*compiled.report.kernels[0].ops} == kept
 
 
+def test_a_dropped_clamp_comes_back_with_a_scale_that_needs_it(device):
+    def forward(m, x):
+        return (F.relu6(x).float() * m.inverse).round().clamp(0, 255).byte()
+
+    model, x = Parts(forward, inverse=nn.Buffer(torch.tensor(64.0))), torch.arange(-80, 80) / 8
+    compiled = check_exact(model, [x.half()], device)
+    assert "min" not in compiled.report.kernels[0].ops
+    model.inverse.fill_(16)
+    compiled.refit(model.state_dict())
+    assert_exact(compiled, model, [x.half()], device)
+
+
 def test_unsigned_weights_are_centred(device):
     def forward(m, x):
         weight = ops.dequantize_per_tensor(m.weight, 1 / 64, 128, 0, 255, torch.uint8)
