@@ -86,15 +86,15 @@ void bind_graph(nb::module_& module) {
   using Name = std::optional<std::string>;
   const auto rounding = [](Rounding* self, Value value, int axis, const Name& dtype,
                            std::optional<Value> scale, std::optional<Value> smoothing,
-                           const Name& weights, int64_t group) {
+                           const Name& weights, int64_t group, std::optional<Value> mean) {
     const auto parse = [](const Name& name) {
       return name ? std::optional(parse_dtype(*name)) : std::nullopt;
     };
-    new (self) Rounding{value, axis, parse(dtype), scale, smoothing, parse(weights), group};
+    new (self) Rounding{value, axis, parse(dtype), scale, smoothing, parse(weights), group, mean};
   };
   nb::class_<Rounding>(module, "Rounding")
       .def("__init__", rounding, "value"_a, "axis"_a, "dtype"_a.none(), "scale"_a.none(),
-           "smoothing"_a.none(), "weights"_a.none(), "group"_a);
+           "smoothing"_a.none(), "weights"_a.none(), "group"_a, "mean"_a.none());
   nb::class_<Draft>(module, "Graph")
       .def(nb::init())
       .def("add", add, "op"_a, "operands"_a = nb::tuple(), "attributes"_a = nb::dict(),

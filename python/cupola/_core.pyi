@@ -50,6 +50,7 @@ class Rounding:
         smoothing: int | None,
         weights: str | None,
         group: int,
+        mean: int | None,
     ) -> None: ...
 
 class Graph:

@@ -7,6 +7,7 @@
 
 #include "ir/analysis.h"
 #include "ir/rewrite.h"
+#include "passes/views.h"
 
 namespace cupola {
 namespace {
@@ -28,7 +29,7 @@ class FakeQuantizer {
   }
 
   Value activations(Value x, const Rounding& rounding) {
-    const auto& [value, axis, narrow, fixed, smoothing, weights, group] = rounding;
+    const auto& [value, axis, narrow, fixed, smoothing, weights, group, mean] = rounding;
     const std::optional<Value> divisor = along(smoothing, x, axis);
     Value wide = b_.cast(x, DType::f32), result;
     if (narrow && fixed) {
@@ -49,12 +50,9 @@ class FakeQuantizer {
 
   /// `w` is a layer's second operand.
   Value weights(Value w, const Rounding& rounding) {
-    const int rank = b_.type(w).rank();
-    const std::optional<Value> factor = along(rounding.smoothing, w, rank - 1);
-    const Value smooth = factor ? with(Op::mul, b_.cast(w, DType::f32), *factor) : w;
+    const Value smooth = smoothed(w, rounding);
     if (rounding.weights == DType::u8) return in_four_bits(smooth, rounding.group, b_.dtype(w));
-    const Ints axes = identity_order(rank);
-    const Value scale = scale_for(smooth, {axes.begin() + 1, axes.end()}, *rounding.weights);
+    const Value scale = scale_for(smooth, depth_axes(w), *rounding.weights);
     const Value whole = rounded(b_.cast(smooth, DType::f32), scale, *rounding.weights);
     return b_.cast(with(Op::mul, whole, scale), b_.dtype(w));
   }
@@ -65,7 +63,27 @@ class FakeQuantizer {
     return b_.reshape(weights(b_.reshape(stack, {shape[0] * shape[1], shape[2]}), rounding), shape);
   }
 
+  /// What a layer loses on average by reading `rounded` for `w`: a float32 vector.
+  Value shortfall(Value w, Value rounded, const Rounding& rounding) {
+    const Value errors =
+        b_.add(Op::sub, {b_.cast(smoothed(w, rounding), DType::f32), b_.cast(rounded, DType::f32)});
+    const Value terms = with(Op::mul, errors, rounding.mean.value());
+    return b_.reshape(b_.reduce(Op::add, terms, depth_axes(w)), {b_.shape(w)[0]});
+  }
+
+  /// `x` and a float32 vector, added in its own dtype.
+  Value shifted(Value x, Value shift) { return with(Op::add, x, b_.cast(shift, b_.dtype(x))); }
+
  private:
+  Value smoothed(Value w, const Rounding& rounding) {
+    return rounding.smoothing ? with(Op::mul, b_.cast(w, DType::f32), *rounding.smoothing) : w;
+  }
+
+  [[nodiscard]] Ints depth_axes(Value w) const {
+    const Ints axes = identity_order(b_.type(w).rank());
+    return {axes.begin() + 1, axes.end()};
+  }
+
   Value with(Op op, Value x, Value part) {
     return b_.add(op, {x, b_.broadcast(part, b_.shape(x))});
   }
@@ -163,35 +181,72 @@ std::vector<bool> needing_guards(const Graph& graph, const Roundings& roundings)
   return guarded;
 }
 
+class Rule {
+ public:
+  Rule(const Graph& graph, const Roundings& roundings)
+      : graph_(graph),
+        roundings_(roundings),
+        users_(users_of(graph)),
+        constants_(constants_of(graph)),
+        guarded_(needing_guards(graph, roundings)) {}
+
+  Value operator()(Rewriter& b, const Node& node) {
+    FakeQuantizer quantizer(b);
+    Values operands = node.operands;
+    if (guarded_[b.current()]) operands[0] = quantizer.without_infinities(operands[0]);
+    if (const auto own = rounding_of(b, b.current())) {
+      return quantizer.activations(operands[0], *own);
+    }
+    if (const auto found = shortfalls_.find(b.current()); found != shortfalls_.end()) {
+      const Value bias = b.cast(channel_vector(b, operands[1]), DType::f32);
+      return quantizer.shifted(operands[0], b.add(Op::add, {bias, found->second}));
+    }
+    if (!is_layer(node) && node.op != Op::routed) return b.clone(node, operands);
+
+    const auto read = rounding_of(b, look_through_views(graph_, graph_[b.current()].operands[0]));
+    if (!read || !read->weights) return b.clone(node, operands);
+    operands[1] = node.op == Op::routed ? quantizer.experts(operands[1], *read)
+                                        : quantizer.weights(operands[1], *read);
+    const Value result = b.clone(node, operands);
+    if (!read->mean) return result;
+    const Value shortfall = quantizer.shortfall(node.operands[1], operands[1], *read);
+    const Values& readers = users_[b.current()];
+    if (readers.size() != 1 || !adds_bias(readers[0])) return quantizer.shifted(result, shortfall);
+    shortfalls_[readers[0]] = shortfall;
+    return result;
+  }
+
+ private:
+  /// With its parts in the new graph.
+  [[nodiscard]] std::optional<Rounding> rounding_of(const Rewriter& b, Value old) const {
+    const auto found = roundings_.find(old);
+    if (found == roundings_.end()) return std::nullopt;
+    Rounding rounding = found->second;
+    for (std::optional<Value>* part : {&rounding.scale, &rounding.smoothing, &rounding.mean}) {
+      if (part->has_value()) *part = b.mapped(part->value());
+    }
+    return rounding;
+  }
+
+  [[nodiscard]] bool adds_bias(Value reader) const {
+    if (reader == kResult || graph_[reader].op != Op::add) return false;
+    const Value other = graph_[reader].operands[1];
+    return constants_[look_through_views(graph_, other)] && varies_by_channel_only(graph_, other);
+  }
+
+  const Graph& graph_;
+  const Roundings& roundings_;
+  const std::vector<Values> users_;
+  const std::vector<bool> constants_, guarded_;
+  std::map<Value, Value> shortfalls_;  ///< By the old node that adds the layer's bias.
+};
+
 }  // namespace
 
 Graph fake_quantize(const Graph& graph, const std::vector<Rounding>& roundings) {
   Roundings by_value;
   for (const Rounding& rounding : roundings) by_value.emplace(rounding.value, rounding);
-  const std::vector<bool> guarded = needing_guards(graph, by_value);
-
-  return rewrite(graph, [&](Rewriter& b, const Node& node) -> Value {
-    const auto rounding_of = [&](Value old) -> std::optional<Rounding> {
-      const auto found = by_value.find(old);
-      if (found == by_value.end()) return std::nullopt;
-      Rounding rounding = found->second;
-      if (rounding.scale) rounding.scale = b.mapped(*rounding.scale);
-      if (rounding.smoothing) rounding.smoothing = b.mapped(*rounding.smoothing);
-      return rounding;
-    };
-    FakeQuantizer quantizer(b);
-    Values operands = node.operands;
-    if (guarded[b.current()]) operands[0] = quantizer.without_infinities(operands[0]);
-    if (const auto own = rounding_of(b.current())) return quantizer.activations(operands[0], *own);
-    if (is_layer(node) || node.op == Op::routed) {
-      const auto read = rounding_of(look_through_views(graph, graph[b.current()].operands[0]));
-      if (read && read->weights) {
-        operands[1] = node.op == Op::routed ? quantizer.experts(operands[1], *read)
-                                            : quantizer.weights(operands[1], *read);
-      }
-    }
-    return b.clone(node, operands);
-  });
+  return rewrite(graph, Rule(graph, by_value));
 }
 
 }  // namespace cupola

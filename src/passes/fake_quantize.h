@@ -22,6 +22,9 @@ struct Rounding {
   /// group.
   std::optional<DType> weights = {};
   int64_t group = 0;
+  /// A float32 vector: the mean of each channel, after smoothing. The layers' biases then make up
+  /// for what rounding their weights does to it.
+  std::optional<Value> mean = {};
 };
 
 Graph fake_quantize(const Graph& graph, const std::vector<Rounding>& roundings);

@@ -83,8 +83,9 @@ std::map<Value, std::vector<Projection>> find_families(const Graph& graph,
     const Node& node = graph[value];
     if (node.op != Op::matmul || constants[value]) continue;
     const Value weights = node.operands[1];
-    if (!constants[weights] || graph[weights].type.rank() != 2 || users[weights].size() > 1 ||
-        context.is_live(graph, weights)) {
+    const auto is_in_call = [&](Value user) { return user == kResult || !constants[user]; };
+    if (!constants[weights] || graph[weights].type.rank() != 2 ||
+        std::ranges::count_if(users[weights], is_in_call) > 1 || context.is_live(graph, weights)) {
       continue;
     }
 

@@ -83,6 +83,37 @@ def test_a_residual_reads_a_smoothed_input_at_its_own_size(device):
     assert error_of(compiled, model, x) < 0.05
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_bias_makes_up_for_rounded_weights_after_a_refit_too(has_bias, device):
+    model, other = (nn.Linear(128, 64, has_bias).to(device) for _ in range(2))
+    x, *calls = (3 + each.to(device) / 4 for each in batches(64, 128, count=5))
+    plain = quantized(model, x, "int4-weights")
+    corrected = quantized(model, x, "int4-weights", calls, verify=True)
+    assert error_of(corrected, model, x) < 0.2 * error_of(plain, model, x)
+    corrected.refit(other.state_dict())
+    assert error_of(corrected, other, x) < 0.2 * error_of(plain, model, x)
+
+
+def test_corrected_projections_are_still_merged():
+    layers = {name: nn.Linear(64, 64, bias=name != "k") for name in "qkv"}
+    model = Parts(lambda m, x: m.q(x) @ m.v(x).T @ m.k(x), **layers)
+    x, *calls = (1 + each for each in batches(32, 64, count=5))
+    for mode in ("int8", "fp8"):
+        kernels = quantized(model, x, mode, calls, verify=True).report.kernels
+        assert sum(kernel.flops > 0 for kernel in kernels) == 3
+
+
+def test_a_depthwise_layer_is_quantised_after_an_int8_convolution(device):
+    depthwise = nn.Conv2d(64, 64, 3, padding=1, groups=64)
+    layers = [nn.Conv2d(16, 64, 1), nn.BatchNorm2d(64), nn.ReLU6(), depthwise, nn.ReLU6()]
+    model = nn.Sequential(*layers, nn.Conv2d(64, 16, 1)).eval().to(device)
+    x, calls = torch.randn(2, 16, 8, 8, device=device), batches(2, 16, 8, 8)
+    compiled = quantized(model, x, "int8", calls, verify=True)
+    assert [x.activations for x in layers_of(compiled).values()] == ["int8", "uint8", "uint8"]
+    assert error_of(compiled, model, x) < 0.05
+    assert layers_of(quantized(model, x, "int8-weights"))["3"].weights is None
+
+
 def test_rows_of_unlike_sizes_get_a_scale_each():
     sizes = torch.ones(1024, 1).index_fill(0, torch.tensor([0]), 30)
     even, uneven = batches(1024, 64), [x * sizes for x in batches(1024, 64)]

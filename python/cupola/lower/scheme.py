@@ -44,12 +44,14 @@ class Choice:
     """How the layers that read one `input` are quantised.
 
     Attributes:
-        name: Of their weights. Choices of one name have the same `smoothing`.
+        name: Of their weights. Choices of one name have the same `smoothing` and `mean`.
         axis: That of the input's channels, from the end.
         weights: "int8", "fp8" or "int4". The last has a scale for each `group`.
         activations: "int8", "uint8", "fp8", or None to leave the input in floats.
         scale: None for one for each row, which each call finds.
         smoothing: Divides the input's channels, and multiplies the weights.
+        mean: Of each channel, after smoothing. The biases make up for what rounding the weights
+            does to it.
         others: The input's other readers, if they are to read it quantised too.
         noise: An estimate of the relative error in the layers' results.
     """
@@ -63,6 +65,7 @@ class Choice:
     activations: str | None = None
     scale: torch.Tensor | None = None
     smoothing: torch.Tensor | None = None
+    mean: torch.Tensor | None = None
     others: tuple[fx.Node, ...] = ()
     noise: float = 0.0
 
@@ -120,6 +123,7 @@ class Marks:
     def _marked(self, choice: Choice, is_for_layers: bool, x: Tensor) -> Tensor:
         if (choice, is_for_layers) not in self._copies:
             scale = self._value_of(f"scale/{choice.input.name}/{choice.name}", choice.scale)
+            mean = self._value_of(f"mean/{choice.name}", choice.mean)
             smoothing = self._value_of(f"smoothing/{choice.name}", choice.smoothing)
             copy = self._copies[choice, is_for_layers] = x.builder.add("copy", [x])
             dtype = choice.activations and _IN_CORE[choice.activations]
@@ -128,7 +132,9 @@ class Marks:
                 x.builder.dtypes.add(torch.float16)
             axis = choice.axis % x.rank
             self._roundings.append(
-                _core.Rounding(copy.value, axis, dtype, scale, smoothing, weights, choice.group)
+                _core.Rounding(
+                    copy.value, axis, dtype, scale, smoothing, weights, choice.group, mean
+                )
             )
         return self._copies[choice, is_for_layers]
 

@@ -36,6 +36,7 @@ _FORMS = {
 _RESIDUALS = ("aten.add", "aten.add_", "aten.cat", "aten.mean")
 _FEWEST_CHANNELS = 16  # A tensor core's instruction takes this many bytes of a row.
 _FEWEST_WEIGHTS = 1024
+_MOST_TAPS = 9
 _MOST_VECTORS = 16  # With so few rows, a product takes as long as reading its weights does.
 
 
@@ -77,7 +78,7 @@ class Siblings:
         return self.form.axis(self.weights[0])
 
 
-def survey(prepared: Prepared) -> tuple[list[Siblings], dict[fx.Node, str]]:
+def survey(prepared: Prepared, mode: str) -> tuple[list[Siblings], dict[fx.Node, str]]:
     """The layers that would gain, and the reason for each that would not."""
     translation = prepared.translate()
     in_engines = {node for part, _ in translation.engines for node in part.nodes}
@@ -94,7 +95,9 @@ def survey(prepared: Prepared) -> tuple[list[Siblings], dict[fx.Node, str]]:
         if node not in in_engines:
             if (op_name(node), module_path(node)) in in_pytorch:  # Or else nothing needs it.
                 idle[node] = "it runs in PyTorch"
-        elif reason := _why_not(form, x, w, constants):
+            continue
+        is_in_block = mode == "int8" and _continues_block(form, x, w, weights, constants)
+        if not is_in_block and (reason := _why_not(form, x, w, constants)):
             idle[node] = reason
         else:
             weights[node] = form.upright(constants.value_of(w))
@@ -132,6 +135,24 @@ def _operands(node: fx.Node, form: Form) -> tuple[Any, Any]:
 def _is_layer(form: Form, weights: torch.Tensor) -> bool:
     has_rank = form.is_convolution or form.has_experts or weights.dim() == 2
     return weights.is_floating_point() and has_rank
+
+
+def _continues_block(
+    form: Form, x: fx.Node, w: fx.Node, layers: Container[fx.Node], constants: "_Constants"
+) -> bool:
+    """Whether it is a depthwise layer after one of `layers`, which one INT8 kernel could join."""
+    channels, depth, *taps = w.meta["val"].shape
+    is_depthwise = form.is_convolution and not form.is_transposed and depth == 1
+    if not is_depthwise or x.meta["val"].shape[form.axis(w.meta["val"])] != channels:
+        return False
+    if channels % 8 or len(taps) > 2 or max(taps) > _MOST_TAPS or constants.is_quantized(w):
+        return False
+    while x.target not in _FORMS:  # Through a norm and an activation.
+        sources = [each for each in x.all_input_nodes if each not in constants]
+        if len(sources) != 1:
+            return False
+        (x,) = sources
+    return x in layers and _FORMS[x.target].is_convolution
 
 
 def _why_not(form: Form, x: fx.Node, w: fx.Node, constants: "_Constants") -> str | None:

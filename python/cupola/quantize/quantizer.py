@@ -48,7 +48,7 @@ class Calibrated:
     def __init__(self, quantizer: Quantizer, cases: Sequence[Prepared]) -> None:
         self._option, self._agreed = quantizer.option, quantizer.agreed or Agreed()
         self._has_real_examples, self._warns = quantizer.has_real_examples, quantizer.warns
-        self._surveys = {id(case): survey(case) for case in cases}
+        self._surveys = {id(case): survey(case, self._option.mode) for case in cases}
         self._observed = dict(quantizer.observed or {})
         self._has_data = bool(quantizer.calls) or quantizer.observed is not None
         calls = fitted(quantizer.calls, cases)

@@ -2,7 +2,8 @@
 
 Each candidate is rated by the noise that it puts into the layers' results, with the channels taken
 for independent. Smoothing divides the input's large channels and multiplies their weights, which
-trades the noise of one for that of the other.
+trades the noise of one for that of the other. What the weights' errors make of the input's mean is
+the same in every row, so no later sum averages it out, but a bias can cancel it.
 """
 
 import math
@@ -27,6 +28,7 @@ _FP8_HEADROOM = 2  # It costs a float nothing.
 # Smoothing and a scale for each row take time, so each must cut the noise to this share.
 _SMOOTHING_GAIN, _ROWS_GAIN = 0.8, 0.6
 _LITTLE_NOISE = 0.015
+_LEAST_OFFSET = 0.1  # The share of an input's power that its mean must have, to be corrected for.
 _SAMPLED_ROWS = 64  # Of each layer's weights.
 
 
@@ -55,6 +57,19 @@ def calibrated(
     if smoothings is None:
         smoothings = [None, *_smoothings(start, noise)]
     smoothed = [replace(start, smoothing=each) for each in smoothings]
+    choice = _with_scale(smoothed, siblings, statistics, noise)
+
+    mean = statistics.sample.float().mean(0)
+    is_offset = bool(mean.square().sum() > _LEAST_OFFSET * noise.power.sum())
+    if not is_offset or noise.is_grouped or siblings.form.has_experts:
+        return choice
+    return replace(choice, mean=mean if choice.smoothing is None else mean / choice.smoothing)
+
+
+def _with_scale(
+    smoothed: Sequence[Choice], siblings: Siblings, statistics: Statistics, noise: "_Noise"
+) -> Choice:
+    start = smoothed[0]
     if start.activations is None:
         return _least_smoothed([noise.rated([each]) for each in smoothed])
 

@@ -41,7 +41,7 @@ def rounded_input(
 
 def rounded_weights(w: Tensor, format: str, group: int, smoothing: Tensor | None) -> Tensor:
     """They are upright, and come back multiplied by the smoothing."""
-    wide = w.float() if smoothing is None else w.float() * _along(smoothing, w.dim(), 1)
+    wide = _smoothed(w, smoothing)
     if format != "int4":
         return _by_peak(wide, range(1, w.dim()), format).to(w.dtype)
     groups, most = wide.unflatten(1, (-1, group)), GREATEST[format]
@@ -63,11 +63,15 @@ def simulate(prepared: Prepared, scheme: Scheme, inputs: Sequence[Tensor]) -> li
     leaves = [*traced.results, *(traced.writes.get(node, node) for node in changed)]
     wanted = {leaf for leaf in leaves if isinstance(leaf, fx.Node)}
 
-    def keep(node: fx.Node, value: Any) -> None:
+    shortfalls: dict[fx.Node, Tensor] = {}
+
+    def finish(node: fx.Node, value: Any) -> None:
+        if node in shortfalls:
+            value += shortfalls.pop(node) * node.kwargs.get("alpha", 1)
         if node in wanted:
             values[node] = value
 
-    replay(prepared, keep, inputs, functools.partial(_quantized_arguments, scheme))
+    replay(prepared, finish, inputs, functools.partial(_quantized_arguments, scheme, shortfalls))
     return [values[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
 
 
@@ -92,15 +96,20 @@ class SimulatingReferee(Referee):
             return simulate(self.prepared, self.prepared.scheme, inputs)
 
 
-def _quantized_arguments(scheme: Scheme, node: fx.Node, args: Any) -> Any:
+def _quantized_arguments(
+    scheme: Scheme, shortfalls: dict[fx.Node, Tensor], node: fx.Node, args: Any
+) -> Any:
+    """Notes in `shortfalls` what is to be added to a layer's result."""
     for choice in scheme.read_by(node):
         form = choice.layers.get(node)
         args = substituted(node, args, choice, functools.partial(_as_read, choice, form is None))
         if form:
             index = form.input + 1
-            w = rounded_weights(
-                form.upright(args[index]), choice.weights, choice.group, choice.smoothing
-            )
+            exact = form.upright(args[index])
+            w = rounded_weights(exact, choice.weights, choice.group, choice.smoothing)
+            if choice.mean is not None:
+                terms = (_smoothed(exact, choice.smoothing) - w) * _along(choice.mean, w.dim(), 1)
+                shortfalls[node] = _along(terms.flatten(1).sum(1), w.dim(), 1)
             args = (*args[:index], form.restored(w, args[index]), *args[index + 1 :])
     return args
 
@@ -110,6 +119,10 @@ def _as_read(choice: Choice, is_residual: bool, x: Tensor) -> Tensor:
     if is_residual and choice.smoothing is not None:
         rounded = rounded * _along(choice.smoothing, x.dim(), choice.axis)
     return rounded.to(x.dtype)
+
+
+def _smoothed(w: Tensor, smoothing: Tensor | None) -> Tensor:
+    return w.float() if smoothing is None else w.float() * _along(smoothing, w.dim(), 1)
 
 
 def _along(vector: Tensor, rank: int, axis: int) -> Tensor:
