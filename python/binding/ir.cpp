@@ -86,15 +86,17 @@ void bind_graph(nb::module_& module) {
   using Name = std::optional<std::string>;
   const auto rounding = [](Rounding* self, Value value, int axis, const Name& dtype,
                            std::optional<Value> scale, std::optional<Value> smoothing,
-                           const Name& weights, int64_t group, std::optional<Value> mean) {
+                           const Name& weights, int64_t group, std::optional<Value> mean,
+                           bool is_table) {
     const auto parse = [](const Name& name) {
       return name ? std::optional(parse_dtype(*name)) : std::nullopt;
     };
-    new (self) Rounding{value, axis, parse(dtype), scale, smoothing, parse(weights), group, mean};
+    new (self) Rounding{value,          axis,  parse(dtype), scale,   smoothing,
+                        parse(weights), group, mean,         is_table};
   };
   nb::class_<Rounding>(module, "Rounding")
       .def("__init__", rounding, "value"_a, "axis"_a, "dtype"_a.none(), "scale"_a.none(),
-           "smoothing"_a.none(), "weights"_a.none(), "group"_a, "mean"_a.none());
+           "smoothing"_a.none(), "weights"_a.none(), "group"_a, "mean"_a.none(), "is_table"_a);
   nb::class_<Draft>(module, "Graph")
       .def(nb::init())
       .def("add", add, "op"_a, "operands"_a = nb::tuple(), "attributes"_a = nb::dict(),

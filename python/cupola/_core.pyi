@@ -51,6 +51,7 @@ class Rounding:
         weights: str | None,
         group: int,
         mean: int | None,
+        is_table: bool,
     ) -> None: ...
 
 class Graph:

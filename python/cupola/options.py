@@ -1,6 +1,7 @@
 """Checks the options of `compile`, and puts each in its one internal spelling."""
 
 import difflib
+import math
 import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -151,19 +152,17 @@ class Quantize:
     ) -> "Quantize | None":
         if isinstance(quantize, Quantize):
             return quantize
-        if max_error is not None:
-            if isinstance(max_error, bool) or not isinstance(max_error, Real) or not max_error > 0:
-                raise InputError(f"max_error must be a positive number or None, not {max_error!r}")
-            max_error = float(max_error)
+        most = _parse_max_error(max_error)
         if quantize is None:
             if calibration is not None:
                 raise InputError("calibration has no use without quantize, such as quantize='int8'")
             return None
-        mode = str(quantize).strip().lower().replace("_", "-")
+        mode = str(quantize).strip().lower().removeprefix("torch.").replace("_", "-")
+        mode = "fp8" if mode == "float8-e4m3fn" else mode
         if mode not in _MODES:
             choices = ", ".join(map(repr, _MODES))
             raise InputError(f"quantize must be None or one of {choices}, not {quantize!r}")
-        return Quantize(mode, max_error)
+        return Quantize(mode, most)
 
     @property
     def format(self) -> str:
@@ -172,11 +171,6 @@ class Quantize:
     @property
     def takes_activations(self) -> bool:
         return self.mode == self.format
-
-    @property
-    def takes_statistics(self) -> bool:
-        """Whether calibration changes a layer, and does not only measure the error."""
-        return self.takes_activations or self.format == "int4"
 
 
 @dataclass(frozen=True)
@@ -222,6 +216,14 @@ def _parse_precision(precision: object) -> str | None:
         raise InputError(
             f"precision must be None, 'fp32', 'tf32', 'fp16' or 'bf16', not {precision!r}"
         ) from None
+
+
+def _parse_max_error(given: object) -> float | None:
+    if given is None:
+        return None
+    if isinstance(given, bool) or not isinstance(given, Real) or not float(given) > 0:
+        raise InputError(f"max_error must be a positive number or None, not {given!r}")
+    return float(given) if math.isfinite(given) else None
 
 
 def _parse_level(level: object) -> int:

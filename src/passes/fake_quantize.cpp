@@ -29,7 +29,7 @@ class FakeQuantizer {
   }
 
   Value activations(Value x, const Rounding& rounding) {
-    const auto& [value, axis, narrow, fixed, smoothing, weights, group, mean] = rounding;
+    const auto& [value, axis, narrow, fixed, smoothing, weights, group, mean, is_table] = rounding;
     const std::optional<Value> divisor = along(smoothing, x, axis);
     Value wide = b_.cast(x, DType::f32), result;
     if (narrow && fixed) {
@@ -61,6 +61,12 @@ class FakeQuantizer {
   Value experts(Value stack, const Rounding& rounding) {
     const Shape& shape = b_.shape(stack);
     return b_.reshape(weights(b_.reshape(stack, {shape[0] * shape[1], shape[2]}), rounding), shape);
+  }
+
+  Value table(Value w, const Rounding& rounding) {
+    const Value smooth = weights(w, rounding);
+    if (!rounding.smoothing) return smooth;
+    return with(Op::mul, smooth, b_.cast(reciprocal(*rounding.smoothing), b_.dtype(w)));
   }
 
   /// What a layer loses on average by reading `rounded` for `w`: a float32 vector.
@@ -195,7 +201,8 @@ class Rule {
     Values operands = node.operands;
     if (guarded_[b.current()]) operands[0] = quantizer.without_infinities(operands[0]);
     if (const auto own = rounding_of(b, b.current())) {
-      return quantizer.activations(operands[0], *own);
+      return own->is_table ? quantizer.table(operands[0], *own)
+                           : quantizer.activations(operands[0], *own);
     }
     if (const auto found = shortfalls_.find(b.current()); found != shortfalls_.end()) {
       const Value bias = b.cast(channel_vector(b, operands[1]), DType::f32);

@@ -25,6 +25,8 @@ struct Rounding {
   /// A float32 vector: the mean of each channel, after smoothing. The layers' biases then make up
   /// for what rounding their weights does to it.
   std::optional<Value> mean = {};
+  /// Whether the value is itself such weights, which an embedding shares with the layers.
+  bool is_table = false;
 };
 
 Graph fake_quantize(const Graph& graph, const std::vector<Rounding>& roundings);

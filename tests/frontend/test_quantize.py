@@ -114,6 +114,19 @@ def test_a_depthwise_layer_is_quantised_after_an_int8_convolution(device):
     assert layers_of(quantized(model, x, "int8-weights"))["3"].weights is None
 
 
+@pytest.mark.parametrize(("mode", "most_bytes"), [("int8-weights", 1.1), ("int4-weights", 0.65)])
+def test_a_tied_embedding_reads_the_narrow_weights(mode, most_bytes, device):
+    table, head = nn.Embedding(512, 128), nn.Linear(128, 512, bias=False)
+    head.weight = table.weight
+    sizes = torch.ones(128).index_fill(0, torch.tensor([5]), 30).to(device)
+    model = Parts(lambda m, ids: m.head(m.table(ids) * sizes), table=table, head=head).to(device)
+    ids, *calls = torch.randint(512, (5, 32), device=device)
+    compiled = quantized(model, ids, mode, calls, verify=True)
+    assert device == "cuda" or compiled.report.memory.weights < most_bytes * 512 * 128
+    assert ("outliers" in layers_of(compiled)["head"].reason) == (mode == "int4-weights")
+    assert 1e-3 < error_of(compiled, model, ids) < 0.15
+
+
 def test_rows_of_unlike_sizes_get_a_scale_each():
     sizes = torch.ones(1024, 1).index_fill(0, torch.tensor([0]), 30)
     even, uneven = batches(1024, 64), [x * sizes for x in batches(1024, 64)]

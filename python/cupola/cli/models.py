@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import math
 import os
 import sys
 from argparse import Namespace
@@ -63,8 +62,7 @@ def build_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _quantize(arguments: Namespace) -> Quantize | None:
-    most = {None: MAX_ERROR, math.inf: None}.get(arguments.max_error, arguments.max_error)
-    option = Quantize.parse(arguments.quantize, max_error=most)
+    option = Quantize.parse(arguments.quantize, max_error=arguments.max_error or MAX_ERROR)
     if option is None and (arguments.calibration or arguments.max_error):
         raise InputError("--calibration and --max-error have no use without --quantize")
     return option and replace(option, defers=arguments.int8 or arguments.fp8)

@@ -4,13 +4,15 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
 
 from cupola import _core
 from cupola.lower.tensor import Tensor
+
+Role = Literal["layer", "residual", "table"]
 
 _IN_CORE = {"int8": "i8", "uint8": "u8", "fp8": "e4m3", "int4": "u8"}
 
@@ -53,6 +55,7 @@ class Choice:
         mean: Of each channel, after smoothing. The biases make up for what rounding the weights
             does to it.
         others: The input's other readers, if they are to read it quantised too.
+        tables: The embeddings that share the first layer's weights, and read them quantised too.
         noise: An estimate of the relative error in the layers' results.
     """
 
@@ -67,7 +70,13 @@ class Choice:
     smoothing: torch.Tensor | None = None
     mean: torch.Tensor | None = None
     others: tuple[fx.Node, ...] = ()
+    tables: tuple[fx.Node, ...] = ()
     noise: float = 0.0
+
+    def role_of(self, reader: fx.Node) -> Role:
+        return (
+            "layer" if reader in self.layers else "table" if reader in self.tables else "residual"
+        )
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class Scheme:
     def _by_reader(self) -> dict[fx.Node, list[Choice]]:
         found = defaultdict(list)
         for choice in self.choices:
-            for node in (*choice.layers, *choice.others):
+            for node in (*choice.layers, *choice.others, *choice.tables):
                 found[node].append(choice)
         return found
 
@@ -89,7 +98,9 @@ class Scheme:
 def substituted(
     node: fx.Node, args: Sequence[Any], choice: Choice, rounded: Callable[[Any], Any]
 ) -> tuple[Any, ...]:
-    """A reader's arguments, with the input `rounded`."""
+    """A reader's arguments, with the input or the table `rounded`."""
+    if node in choice.tables:
+        return rounded(args[0]), *args[1:]
     form = choice.layers.get(node)
 
     def visit(given: Any, value: Any) -> Any:
@@ -108,35 +119,40 @@ class Marks:
 
     def __init__(self, scheme: Scheme, constant: Callable[[str, torch.Tensor], Any]) -> None:
         self._scheme, self._constant = scheme, constant
-        self._copies: dict[tuple[Choice, bool], Tensor] = {}
+        self._copies: dict[tuple[Choice, Role], Tensor] = {}
         self._roundings: list[_core.Rounding] = []
 
     def on(self, node: fx.Node, args: Sequence[Any]) -> Sequence[Any]:
         for choice in self._scheme.read_by(node):
-            mark = functools.partial(self._marked, choice, node in choice.layers)
+            mark = functools.partial(self._marked, choice, choice.role_of(node))
             args = substituted(node, args, choice, mark)
         return args
 
     def applied(self, graph: _core.Graph) -> _core.Graph:
         return graph.fake_quantized(self._roundings) if self._roundings else graph
 
-    def _marked(self, choice: Choice, is_for_layers: bool, x: Tensor) -> Tensor:
-        if (choice, is_for_layers) not in self._copies:
-            scale = self._value_of(f"scale/{choice.input.name}/{choice.name}", choice.scale)
-            mean = self._value_of(f"mean/{choice.name}", choice.mean)
-            smoothing = self._value_of(f"smoothing/{choice.name}", choice.smoothing)
-            copy = self._copies[choice, is_for_layers] = x.builder.add("copy", [x])
-            dtype = choice.activations and _IN_CORE[choice.activations]
-            weights = _IN_CORE[choice.weights] if is_for_layers else None
-            if choice.activations == "fp8":  # Tensor cores sum it in about as many bits.
-                x.builder.dtypes.add(torch.float16)
-            axis = choice.axis % x.rank
-            self._roundings.append(
-                _core.Rounding(
-                    copy.value, axis, dtype, scale, smoothing, weights, choice.group, mean
-                )
-            )
-        return self._copies[choice, is_for_layers]
+    def _marked(self, choice: Choice, role: Role, x: Tensor) -> Tensor:
+        if (choice, role) in self._copies:
+            return self._copies[choice, role]
+        scale = self._value_of(f"scale/{choice.input.name}/{choice.name}", choice.scale)
+        smoothing = self._value_of(f"smoothing/{choice.name}", choice.smoothing)
+        mean = self._value_of(f"mean/{choice.name}", choice.mean)
+        copy = self._copies[choice, role] = x.builder.add("copy", [x])
+        rounding = _core.Rounding(
+            copy.value,
+            choice.axis % x.rank,
+            choice.activations and _IN_CORE[choice.activations],
+            scale,
+            smoothing,
+            None if role == "residual" else _IN_CORE[choice.weights],
+            choice.group,
+            mean,
+            is_table=role == "table",
+        )
+        self._roundings.append(rounding)
+        if choice.activations == "fp8":  # Tensor cores sum it in about as many bits.
+            x.builder.dtypes.add(torch.float16)
+        return copy
 
     def _value_of(self, name: str, constant: torch.Tensor | None) -> int | None:
         return None if constant is None else int(self._constant(name, constant).value)

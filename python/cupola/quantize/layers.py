@@ -60,6 +60,7 @@ class Siblings:
         weights: Those of each, upright.
         bound: Why only the weights are worth quantising, if that is so.
         others: All the input's other readers, if they are residuals and pools.
+        tables: The embeddings that have the first one's weights.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Siblings:
     weights: list[torch.Tensor]
     bound: str | None
     others: tuple[fx.Node, ...]
+    tables: tuple[fx.Node, ...]
 
     @property
     def form(self) -> Form:
@@ -85,8 +87,14 @@ def survey(prepared: Prepared, mode: str) -> tuple[list[Siblings], dict[fx.Node,
     in_pytorch = {(each.op, each.module) for each in translation.fallbacks}
     constants = _Constants(prepared, in_engines)
     families: dict[tuple[fx.Node, int], dict[fx.Node, Form]] = defaultdict(dict)
-    weights, idle = {}, {}
+    weights: dict[fx.Node, torch.Tensor] = {}
+    idle: dict[fx.Node, str] = {}
+    tables: dict[str, list[fx.Node]] = defaultdict(list)
     for node in prepared.traced.body:
+        if node.target is aten.embedding.default and node in in_engines:
+            if (table := node.all_input_nodes[0]) in constants:
+                tables[constants.name_of(table)].append(node)
+            continue
         if (form := form_of(node.target, node.args)) is None:
             continue
         x, w = _operands(node, form)
@@ -106,10 +114,12 @@ def survey(prepared: Prepared, mode: str) -> tuple[list[Siblings], dict[fx.Node,
     found = []
     for (x, _), layers in families.items():
         first, form = next(iter(layers.items()))
-        name = f"{constants.name_of(_operands(first, form)[1])}:{weights[first].shape[1]}"
+        source = constants.name_of(_operands(first, form)[1])
+        name = f"{source}:{weights[first].shape[1]}"
+        tied = () if form.is_transposed else tuple(tables.pop(source, ()))
         own = [weights[node] for node in layers]
         others = _other_readers(x, layers, in_engines) if form.is_convolution else ()
-        found.append(Siblings(name, x, layers, own, _bound(prepared, form, x, own), others))
+        found.append(Siblings(name, x, layers, own, _bound(prepared, form, x, own), others, tied))
     return found, idle
 
 

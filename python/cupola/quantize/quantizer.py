@@ -55,10 +55,9 @@ class Calibrated:
         seen, held = hold_out(calls) if quantizer.observed is None else ([], calls)
         self._held = list(filled(held, cases))
         self._is_held_out = len(calls) > 1 or not seen
-        if self._option.takes_statistics:
-            for inputs in filled(seen, cases):
-                case = next(case for case in cases if takes(case, inputs.tensors))
-                observe_program(case, self._surveys[id(case)][0], inputs, self._observed)
+        for inputs in filled(seen, cases):
+            case = next(case for case in cases if takes(case, inputs.tensors))
+            observe_program(case, self._surveys[id(case)][0], inputs, self._observed)
 
     def build(self, case: Prepared) -> Built:
         """With the most sensitive layers in floats, so that `max_error` holds."""
@@ -100,6 +99,8 @@ class Calibrated:
         """Or else the reason to leave them as they are."""
         takes_activations = self._option.takes_activations and siblings.bound is None
         choice = scales.plain(siblings, self._option.format, takes_activations)
+        if not self._option.takes_activations:  # Then memory is the aim.
+            choice = replace(choice, tables=siblings.tables)
         seen = self._observed.get(siblings.name) or self._observed.get(signs(siblings.weights[0]))
         if seen is None or not seen.is_usable():
             if not (takes_activations and siblings.form.is_convolution):

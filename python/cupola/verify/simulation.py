@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from cupola.build.build import Prepared
-from cupola.lower.scheme import Choice, Scheme, substituted
+from cupola.lower.scheme import Choice, Role, Scheme, substituted
 from cupola.verify.compare import Referee
 from cupola.verify.replay import replay
 
@@ -67,7 +67,7 @@ def simulate(prepared: Prepared, scheme: Scheme, inputs: Sequence[Tensor]) -> li
 
     def finish(node: fx.Node, value: Any) -> None:
         if node in shortfalls:
-            value += shortfalls.pop(node) * node.kwargs.get("alpha", 1)
+            value.add_(shortfalls.pop(node), alpha=node.kwargs.get("alpha", 1))
         if node in wanted:
             values[node] = value
 
@@ -102,7 +102,9 @@ def _quantized_arguments(
     """Notes in `shortfalls` what is to be added to a layer's result."""
     for choice in scheme.read_by(node):
         form = choice.layers.get(node)
-        args = substituted(node, args, choice, functools.partial(_as_read, choice, form is None))
+        args = substituted(
+            node, args, choice, functools.partial(_as_read, choice, choice.role_of(node))
+        )
         if form:
             index = form.input + 1
             exact = form.upright(args[index])
@@ -114,9 +116,12 @@ def _quantized_arguments(
     return args
 
 
-def _as_read(choice: Choice, is_residual: bool, x: Tensor) -> Tensor:
+def _as_read(choice: Choice, role: Role, x: Tensor) -> Tensor:
+    if role == "table":
+        table = rounded_weights(x, choice.weights, choice.group, choice.smoothing)
+        return table if choice.smoothing is None else (table / choice.smoothing).to(x.dtype)
     rounded = rounded_input(x, choice.axis, choice.activations, choice.scale, choice.smoothing)
-    if is_residual and choice.smoothing is not None:
+    if role == "residual" and choice.smoothing is not None:
         rounded = rounded * _along(choice.smoothing, x.dim(), choice.axis)
     return rounded.to(x.dtype)
 
