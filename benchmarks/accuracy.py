@@ -151,7 +151,7 @@ def language_model(name: str) -> Task:
 
     whole = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = Adapter(whole, lambda m, ids: m(ids, use_cache=False).logits)
-    modes = ["int8", "fp8", "int8-weights", "int4-weights"]
+    modes = ["int8", "fp8", "int4-weights"]
     return Task(model, calls("calibration", 8), test, scores, modes)
 
 
@@ -180,7 +180,6 @@ def by_torchao(task: Task, mode: str) -> Any:
         return convert_pt2e(observed)
     configs = {
         "int8": ao.Int8DynamicActivationInt8WeightConfig,
-        "int8-weights": ao.Int8WeightOnlyConfig,
         "int4-weights": partial(ao.IntxWeightOnlyConfig, torch.int4, ao.PerGroup(64)),
     }
     if mode not in configs:

@@ -16,13 +16,13 @@ from benchmarks import chart, tables, zoo
 from benchmarks.checks import MIB
 from benchmarks.layers.measure import mean_gain, shortfall
 from benchmarks.layers.named import LAYERS
-from benchmarks.results import Results
+from benchmarks.results import Record, Results
 from benchmarks.tables import markdown, microseconds
 from benchmarks.workloads import GROUPS
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = ("README.md", "docs/benchmarks.md", "docs/models.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/models.md", "docs/quantisation.md")
 
 _PART = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _IN_README = {
@@ -50,6 +50,7 @@ def contents() -> dict[Path, str]:
         "layers": _layers,
         "bandwidth": _bandwidth,
         "others": _others,
+        "accuracy": _accuracy,
         "models": lambda: zoo.table(_read("h100_models")),
     }
 
@@ -189,6 +190,29 @@ def _others() -> str:
 def _range(values: Iterable[float], form: str) -> str:
     least, *_, most = sorted([*values] * 2)
     return f"{least:{form}} to {most:{form}}"
+
+
+def _accuracy() -> str:
+    def score(record: Record | None) -> str:
+        if record is None:
+            return ""
+        if "perplexity" in record:
+            figure = f"{record['perplexity'] / record['perplexity_in_floats'] - 1:+.1%}"
+        else:
+            figure = (
+                f"{record['cosine']:.4f}" if "cosine" in record else f"{record['top_class']:.0%}"
+            )
+        return f"{figure} ({record['error']:.3f})"
+
+    rows = []
+    for name, modes in _read("accuracy")["models"].items():
+        for mode, records in modes.items():
+            for key, words in (("cupola", ""), ("cupola_every_layer", ", `max_error=None`")):
+                if ours := records.get(key):
+                    title = f"{name.partition('/')[2]}, `{mode}`{words}"
+                    layers = f"{ours['quantized']} of {ours['layers']}"
+                    rows.append([title, layers, score(ours), score(records.get("torchao"))])
+    return markdown(["Score (error)", "Layers", "Cupola", "torchao"], rows)
 
 
 def _read(name: str) -> Any:

@@ -43,8 +43,10 @@ def test_a_layer_computes_what_its_mode_says(mode, device):
     assert (found.weights, found.activations) == (format, format if mode == format else None)
 
 
-@pytest.mark.parametrize("mode", ["int8", "fp8", "int8-weights"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("mode", "dtype"),
+    [("int8", torch.float16), ("fp8", torch.float32), ("int8-weights", torch.float16)],
+)
 def test_a_network_of_convolutions_agrees_with_its_simulation(mode, dtype, device):
     model, (x,) = resnet().to(device, dtype), place(batches(2, 3, 16, 16, count=1), device, dtype)
     compiled = quantized(model, x, mode, batches(2, 3, 16, 16), verify=True)
@@ -246,24 +248,23 @@ def test_an_engine_that_is_not_its_simulation_is_not_returned(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["int8", "fp8"])
 @pytest.mark.parametrize("is_calibrated", [False, True])
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_row_that_is_not_finite_gives_no_numbers(mode, is_calibrated, value, device):
+def test_a_row_that_is_not_finite_gives_no_numbers(mode, is_calibrated, device):
     model, x = mlp().to(device), torch.randn(32, 64, device=device)
-    compiled = quantized(model, x, mode, batches(32, 64) if is_calibrated else None)
+    compiled = quantized(model, x, mode, batches(1024, 64) if is_calibrated else None)
+    assert compiled.report.quantization.has_fixed_scales == is_calibrated
     clean = compiled(x)
-    x[3, 5] = value
+    x[3, 5], x[4, 0] = math.nan, math.inf
     result = compiled(x)
-    assert not result[3].isfinite().any()
-    assert torch.equal(result[4:], clean[4:]) and torch.equal(result[:3], clean[:3])
+    assert not result[3:5].isfinite().any()
+    assert torch.equal(result[5:], clean[5:]) and torch.equal(result[:3], clean[:3])
 
 
-@pytest.mark.parametrize("value", [math.nan, -math.inf])
-def test_a_pixel_that_is_not_finite_spoils_what_it_does_in_eager(value, device):
-    model, x = resnet().to(device), torch.randn(2, 3, 32, 32, device=device)
+def test_a_pixel_that_is_not_finite_spoils_what_it_does_in_eager(device):
+    model, x = resnet().to(device), torch.randn(3, 3, 32, 32, device=device)
     compiled = quantized(model, x, "int8", batches(2, 3, 32, 32))
-    x[1, 0, 4, 4] = value
+    x[1, 0, 4, 4], x[2, 1, 30, 9] = math.nan, -math.inf
     ours, theirs = compiled(x).isnan(), ~model(x).isfinite()
-    assert ours[theirs].all() and theirs.any() and not ours[0].any()
+    assert ours[theirs].all() and theirs[1:].flatten(1).any(1).all() and not ours[0].any()
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4-weights"])

@@ -108,7 +108,13 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("llama", "int8"), ("mixtral", "int8-weights"), ("t5", "int8-weights")]
+    ("name", "mode", "device"),
+    [
+        ("llama", "int8", "cpu"),
+        ("mixtral", "int8-weights", "cpu"),
+        ("t5", "int8-weights", "cpu"),
+        pytest.param("llama", "int8", "cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_generation_holds_its_narrow_weights_once(name, mode, device):
     model = tiny(name).to(device)
