@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from support.quantizable import mlp
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -15,7 +16,7 @@ from benchmarks.checks import MIB, judge
 from benchmarks.contenders import measure_cupola
 from benchmarks.large_models import LLAMA_1B
 from benchmarks.results import Results
-from benchmarks.workloads import GROUPS, WORKLOADS, Workload, decode
+from benchmarks.workloads import GROUPS, WORKLOADS, Workload, decode, noise
 
 H100 = {"backend": "cuda", "device": "NVIDIA H100"}
 DESCRIPTION = {"tolerance": 3e-3, "weight_bytes": 50 * MIB, "activation_bytes": 8 * MIB}
@@ -207,3 +208,14 @@ def test_a_large_workload_is_measured_alone_and_under_torch_compile(
         both = backend.compare(case)
         assert all(both[name]["error"] <= case.tolerance for name in backend.OPTIONS)
         assert all(both[name]["device_us"] > 0 for name in backend.OPTIONS)
+
+
+@torch.no_grad()
+def test_a_quantised_workload_is_held_to_its_simulation(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPOLA_CACHE_DIR", str(tmp_path))
+    workload = Workload(mlp, noise(64), batch=32, quantize="int8")
+    case = Case(workload, torch.device("cpu"))
+    record = measure_cupola(case, tmp_path, tmp_path, False, None)
+    assert case.tolerance < record["error"] <= record["tolerance"] < 0.1
+    assert record["distance_from_simulation"] < 1e-3 and record["quantized_layers"] == 2
+    assert record["loaded_same_bits"]
