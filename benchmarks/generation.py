@@ -67,7 +67,7 @@ def token_microseconds(fast: Any, length: int, options: Record) -> float:
     """All of a request counts, with its prompt."""
     prompt = torch.randint(1000, (1, length), device=fast.device)
     given = options | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
-    prompt[0, 0].item()
+    prompt[0, 0].item()  # Waits for what is queued.
     start = time.perf_counter()
     fast.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **given)
     return (time.perf_counter() - start) * 1e6 / NEW_TOKENS

@@ -30,6 +30,8 @@ LIMITS = cupola.Generation(max_batch=4, max_length=100)
 def compiled(name, device):
     """Llama has the engines that choose tokens on any device."""
     model = tiny(name).to(device)
+    if name == "qwen3_moe":  # This form does not export.
+        model.set_experts_implementation("eager")
     options = {"optimization_level": 0, "verify": name in ("llama", "t5"), "precision": "fp32"}
     with mock.patch("cupola.build.generator._gains_by_choosing", return_value=name == "llama"):
         return model, cupola.compile(model, LIMITS, fallback=False, **options)
@@ -158,9 +160,7 @@ def test_the_cache_grows_within_a_request(device, monkeypatch):
 
 
 def test_experts_keep_the_form_that_the_model_had(device):
-    assert compiled("mixtral", device)[0].get_experts_implementation() == (
-        tiny("mixtral").get_experts_implementation()
-    )
+    assert compiled("qwen3_moe", device)[0].get_experts_implementation() == {"": "eager"}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ struct Tiling {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, rows, columns, step_bytes, warps_down, warps_across,
                                    stages)
 
-/// The narrow ones spread a few experts' weights over all the multiprocessors.
+/// By their rows. The narrow ones spread a few experts' weights over all the multiprocessors.
 constexpr auto kTilings = std::to_array<Tiling>({{16, 32, 256, 1, 2, 4},
                                                  {16, 64, 256, 1, 4, 4},
                                                  {16, 32, 512, 1, 2, 4},
@@ -227,7 +227,9 @@ std::vector<Proposal> propose(const Problem& problem) {
   Emitter scratch(backend(), problem);
   const Routed routed(problem, scratch);
   std::vector<Proposal> proposals;
+  const int64_t rows = node.type.shape[0].evaluate(problem.usual);
   for (const Tiling& wanted : kTilings) {
+    if (wanted.rows > kTilings[0].rows && wanted.rows >= 2 * rows) break;
     if (const auto tiling = routed.fitted(wanted))
       proposals.push_back({*tiling, routed.microseconds(*tiling)});
   }
