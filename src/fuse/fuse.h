@@ -28,6 +28,7 @@ class Partition {
   /// The `count` regions from `first` on, as one.
   [[nodiscard]] Site site(int first, int count = 1) const;
   /// Whether a site writes memory that it reads. That is safe for one region, and not for a run.
+  /// A scatter or a counter does not count if it is that memory's only reader.
   [[nodiscard]] bool is_in_place(const Site& site) const;
   /// The value that stands for the memory that `value` is in: most often itself.
   [[nodiscard]] Value home(Value value) const;

@@ -93,8 +93,8 @@ def test_a_cluster_merges_its_own_results(batch, heads, groups, depth, tried):
     def model(query, key, value, mask):
         return grouped(query, key, value, mask) * query.sigmoid()
 
-    tensors = operands(1, 2500, depth, batch=batch, heads=heads, groups=groups)
-    mask = stretches(*[(700, 2400), (0, 3), (5, 5)][:batch], keys=2500)
+    tensors = operands(1, 2000, depth, batch=batch, heads=heads, groups=groups)
+    mask = stretches(*[(700, 1990), (0, 3), (5, 5)][:batch], keys=2000)
     check(model, (*tensors, mask), "cuda", torch.bfloat16, optimization_level=2)
     candidates = [candidate for candidate in tried() if candidate["tactic"] == "attention"]
     assert_all_right(candidates)

@@ -88,6 +88,7 @@ def others():
         (lambda x: (attend(x), attend(x.double())), [randn(1, 2, 40, 32)]),
         (lambda x: attend(in_bytes(x)), [randn(1, 2, 40, 32)]),
         (attend_with_added_mask, [torch.empty(2, 16, 2048, 64)]),
+        (attend_to_cache, [randn(1, 8, 1, 128), randn(1, 2, 2048, 128), randn(2048) > 0]),
         (attend_to_cache, [randn(1, 4, 1, 32), randn(1, 1, 4096, 32), randn(4096) > 0]),
         (lambda x: (x.softmax(1), x.t().contiguous()), [randn(500, 20_000)]),
         (lambda x: (x.cumsum(1), x.index_add(0, x.argmax(1), x)), [randn(64, 64)]),

@@ -150,7 +150,7 @@ std::vector<AttentionTiling> split_keys(const std::vector<AttentionTiling>& tili
 std::vector<AttentionTiling> cluster_keys(const std::vector<AttentionTiling>& rings,
                                           const Node& node, const Sizes& sizes,
                                           const Target& target) {
-  constexpr int64_t kLargestCluster = 8, kShortShare = 512;
+  constexpr int64_t kLargestCluster = 8, kShortShare = 256;
   const Shape& shape = node.type.shape;
   std::vector<AttentionTiling> clusters;
   for (AttentionTiling t : rings) {
@@ -263,11 +263,14 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
       shortlist(split_keys(rings, blocks, own, target), 2, own, cost, proposals);
     for (int blocks = 1; blocks <= Sizes::kMostResident; ++blocks)
       shortlist(split_keys(whole, blocks, own, target), 2, own, cost, proposals);
-    // The cost model does not know what a kernel fewer saves, so these go among the first timed.
-    const double best = std::ranges::min(proposals, {}, &Proposal::microseconds).microseconds;
-    const size_t others = proposals.size();
+    // The cost model does not know what a kernel fewer saves, so these go before the other splits.
+    const auto unclustered = std::ssize(proposals);
     shortlist(cluster_keys(rings, node, own, target), 2, own, cost, proposals);
-    for (Proposal& each : std::span(proposals).subspan(others)) each.microseconds = 1.001 * best;
+    const auto splits = std::span(proposals).subspan(unsplit);
+    for (Proposal& each : std::span(proposals).subspan(unclustered)) {
+      each.microseconds =
+          0.999 * std::ranges::min(splits, {}, &Proposal::microseconds).microseconds;
+    }
     // What gains a little on a short cache would take many times too long once that has grown.
     if (sizes.most_keys >= kLongGrowth * sizes.keys && std::ssize(proposals) > unsplit) {
       proposals.erase(proposals.begin() + 1, proposals.begin() + unsplit);
