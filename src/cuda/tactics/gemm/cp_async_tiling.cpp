@@ -189,7 +189,7 @@ std::vector<Offer> offer_tilings(const CpAsyncWork& work, const Setting& setting
   const int most_split = work.has_norm ? 1 : has.largest_cluster;
   std::vector<Offer> offers;
   for (CpAsyncTiling t : shapes(has.wgmma && !work.atom.rounds, has.cp_async)) {
-    if (t.warpgroups && work.atom.promotes && t.sum_registers() > 96) continue;
+    if (work.atom.promotes && t.sum_registers() > 96) continue;  // Their parts would spill.
     t.repack = work.repack;
     for (int split : {1, 2, 4, 8}) {
       t.split = split;
