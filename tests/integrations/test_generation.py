@@ -142,7 +142,8 @@ def test_an_engine_chooses_and_a_streamer_sees_the_padding(device):
         with mock.patch("cupola.generation.choice.in_pytorch", side_effect=AssertionError):
             each.generate(**prompts(model, 3, 4, 5), streamer=streamer, **options)
     assert streamers[0] == streamers[1]
-    assert 0 in streamers[1][-2]
+    if device == "cpu":  # This seed ends one sequence before another. A GPU draws other numbers.
+        assert 0 in streamers[1][-2]
 
 
 def test_sampling_from_nan_is_an_error(device):
