@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 from torchvision.ops import nms, roi_align
 
-from support import convolutional, few_rows, products
+from support import convolutional, few_rows, narrow_layers, products
 from support.harness import build, place
 
 
@@ -75,6 +75,8 @@ def others():
         products.case(products.normed, 1),
         products.case(products.gate, 1),
         products.case(products.pooled_stem, 3),
+        (products.first_layers(), [torch.empty(64, 3, 224, 224)]),
+        (narrow_layers.Fp8Layer(512, 1024), [torch.empty(4096, 1024)]),
         products.case(products.deep, 0),
         (step := few_rows.Step("qwen"), step.inputs(2)),
         (few_rows.Narrow(512, 256, kind="u4", group=128, zero=True), [randn(1, 512)]),

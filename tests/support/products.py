@@ -116,6 +116,16 @@ def pooled_stem(seed):
     return Pooled(layers, pool), inputs
 
 
+def first_layers():
+    """Those of a ResNet, with the channels last in their result."""
+
+    class Pooled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).movedim(1, -1)
+
+    return Pooled(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)).eval()
+
+
 def inverted_residual(seed):
     """By the seed's last two bits: with the expansion or not, and with the projection or not."""
     draw = random.Random(seed)

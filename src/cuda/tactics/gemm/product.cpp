@@ -23,7 +23,8 @@ constexpr size_t kMostLargeOffers = 7;
 
 /// The cp.async form comes last, as it may lay tensors out anew in a scratch emitter that the forms
 /// share.
-const std::array kForms{&kPersistentForm, &kHaloForm, &kTmaForm, &kStemForm, &kCpAsyncForm};
+const std::array kForms{&kPersistentForm, &kHaloForm,      &kTmaForm,
+                        &kStemForm,       &kSweptStemForm, &kCpAsyncForm};
 
 bool is_reduction(const Node& node) { return node.op == Op::reduce; }
 

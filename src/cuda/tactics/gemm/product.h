@@ -99,7 +99,7 @@ struct Form {
                   const Problem& problem);
 };
 
-extern const Form kPersistentForm, kHaloForm, kTmaForm, kStemForm, kCpAsyncForm;
+extern const Form kPersistentForm, kHaloForm, kTmaForm, kStemForm, kSweptStemForm, kCpAsyncForm;
 
 /// What every form offers for a product that has a `share` of the GPU, the best first.
 std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,

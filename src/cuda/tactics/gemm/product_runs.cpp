@@ -135,7 +135,7 @@ const Tactic kRelayedProduct{"relayed_products", propose<find_relay, kPersistent
                              build<find_relay>, 2, kTriggers};
 const Tactic kRelayedSum{"relayed_products", propose<find_relay, kPersistentForm>,
                          build<find_relay>, 3, kTriggers};
-const Tactic kPooledStem{"pooled_stem", propose<find_pool, kStemForm>, build<find_pool>, 2,
-                         kTriggers};
+const Tactic kPooledStem{"pooled_stem", propose<find_pool, kStemForm, kSweptStemForm>,
+                         build<find_pool>, 2, kTriggers};
 
 }  // namespace cupola::cuda
