@@ -31,6 +31,10 @@ class Block {
   static constexpr int kStepBytes = Config::kStepBytes, kChunks = kStepBytes / kChunkBytes;
   static constexpr bool kPingPong = Config::kPingPong, kResident = Config::kResident;
   static constexpr bool kHasResidual = Config::kHasResidual, kRelays = !is_same<Next, NoLayer>;
+  /// Scales and biases in float32 take as long to load as a shallow tile of bytes to multiply.
+  static constexpr bool kKeepsVectors =
+      sizeof(typename Config::Element) == 1 && kResident && Config::kPrefetchesEarly && !kRelays &&
+      Config::kPanelsAhead * Layer::kPanelColumns == Config::kColumns;
   static constexpr int kFirstSteps = Config::kFirstSteps;
   /// The filters in a stage, and their columns.
   static constexpr int kFilters = kFirstSteps > 0 ? 1 : Layer::kLayers;
@@ -128,13 +132,14 @@ class Block {
     const u32 warp = pipeline_.warp(), warpgroup = pipeline_.warpgroup();
     const u32 first_row = kPingPong ? 0 : warpgroup * Config::kConsumerRows;
     Barrier& residual = shared_.residuals_landed[warp];
+    Results results(layer_, sizes_, shared_.panels[warp]);
     wait_for_previous_kernel();
     trigger.reach(Trigger::kAfterWait);
     if constexpr (kResident) shared_.weights_landed.wait();
 #pragma unroll 1
     for (u32 round = kPingPong ? warpgroup : 0; tiles_.has(round); round += kTilesAtOnce) {
       const Place corner = tiles_.at(round).template below<Config>(first_row + warp % 4 * kMmaRows);
-      Results results(layer_, sizes_, corner, shared_.panels[warp]);
+      results.move_to(corner, kKeepsVectors && round >= kTilesAtOnce);
       typename Results::WarpSums sums = {};
       if constexpr (kPingPong && kHasResidual) results.fetch_residual(residual);
       if (round > 0) pipeline_.wait_for_turn();

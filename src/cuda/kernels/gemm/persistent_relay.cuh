@@ -38,7 +38,8 @@ CUPOLA_DEVICE void relay(const Layer& layer, Shared& shared, const Sizes<Index>&
     }
   });
 
-  PanelStore<Layer> results(layer, sizes, corner, shared.relay_panels[warp]);
+  PanelStore<Layer> results(layer, sizes, shared.relay_panels[warp]);
+  results.move_to(corner);
   typename PanelStore<Layer>::WarpSums sums = {};
   const u64 right = describe_matrix<128>(shared_address(&shared.relay_weights));
   pin(left);

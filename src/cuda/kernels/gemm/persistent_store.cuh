@@ -50,11 +50,14 @@ class PanelStore {
   /// A lane's part of a panel, as it is stored: two runs in each of two rows.
   using Values = Run<u32, 4>[2][kChunks];
 
-  /// `corner` is the warp's.
-  CUPOLA_DEVICE PanelStore(const Layer& layer, const Sizes<Index>& sizes, const Place& corner,
-                           Buffers& buffers)
-      : layer_(layer), sizes_(sizes), corner_(corner), buffers_(buffers) {
-    if constexpr (Config::kPrefetchesEarly) prefetch_first();
+  CUPOLA_DEVICE PanelStore(const Layer& layer, const Sizes<Index>& sizes, Buffers& buffers)
+      : layer_(layer), sizes_(sizes), buffers_(buffers) {}
+
+  /// Starts on a tile, in which `corner` is the warp's. With `has_vectors`, what it prefetched for
+  /// all the panels of the last tile serves again.
+  CUPOLA_DEVICE void move_to(const Place& corner, bool has_vectors = false) {
+    corner_ = corner;
+    if (Config::kPrefetchesEarly && !has_vectors) prefetch_first();
   }
 
   CUPOLA_DEVICE void fetch_residual(Barrier& landed) const {
@@ -163,7 +166,7 @@ class PanelStore {
 
   const Layer& layer_;
   const Sizes<Index> sizes_;
-  const Place corner_;
+  Place corner_;
   Buffers& buffers_;
   Epilogue runs_[kAcross][2];
 };

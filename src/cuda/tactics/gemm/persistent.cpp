@@ -66,6 +66,7 @@ std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value fi
                              .step_bytes = step_bytes,
                              .result_size = static_cast<int>(size_of(result_dtype)),
                              .epilogue_ops = epilogue->instructions(),
+                             .vector_bytes = epilogue->packed_bytes(),
                              .has_residual = epilogue->residual().has_value(),
                              .layers = product.layers()};
   if (work.steps == 0 || work.columns == 0) return std::nullopt;
@@ -174,7 +175,7 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
   // and biases of eight bits are float32, and may leave no room for the next panel's.
   const auto holds_vectors = [&](int some, int more) {
     const int working = layer.work.result_size == 1 ? 40 : 56;
-    return layer.epilogue.packed_bytes() * some / 16 + working + more <= spare;
+    return layer.work.vector_bytes * some / 16 + working + more <= spare;
   };
   const int part = t.part_registers(atom);
   const int ahead = holds_vectors(tile, part)                          ? tile / panel

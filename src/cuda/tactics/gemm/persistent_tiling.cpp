@@ -85,6 +85,10 @@ Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Se
   const double steps = layer.steps, step_bytes = layer.step_bytes,
                rows_bytes = t.rows() * step_bytes;
   const double next_steps = next.steps * kStepBytes / step_bytes;
+  // Every lane loads the scales and biases of its columns, by the way that operands take too.
+  const double vectors = is_narrow(work.atom->left)
+                             ? 64. * t.rows() / t.warpgroup_rows * results * layer.vector_bytes
+                             : 0;
   const int wgmmas = t.columns / t.wgmma_columns(*work.atom);
   const double idling = is_narrow(work.atom->left) ? idling_of(work, t, setting) : 1;
   return {
@@ -97,7 +101,8 @@ Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Se
                (steps * t.columns + next_steps * next_columns),
       .rate = work.atom->rate,
       .shared_bytes =
-          rows_bytes / 64 * (steps * (64 * wgmmas + t.columns) + next_steps * next_columns),
+          rows_bytes / 64 * (steps * (64 * wgmmas + t.columns) + next_steps * next_columns) +
+          vectors,
       .instructions = t.warpgroup_rows / 128. *
                       (results * (layer.epilogue_ops + 2) + next_columns * (next.epilogue_ops + 2)),
       .overlaps = t.ping_pong,

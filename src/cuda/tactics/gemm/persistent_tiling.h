@@ -12,6 +12,7 @@ struct PersistentLayer {
   int step_bytes = kStepBytes;
   int result_size = 0;   ///< Of an element, in bytes.
   int epilogue_ops = 0;  ///< Roughly how many instructions a result takes.
+  int vector_bytes = 0;  ///< That it reads for each column.
   bool has_residual = false;
   int layers = 1;  ///< How many of the `columns`, and of a tile's, go into each of the result's.
   int first_steps = 0;  ///< Those of a product that keeps its sums apart, if there is one.
