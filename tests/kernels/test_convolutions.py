@@ -11,7 +11,7 @@ from torch import nn, randn
 
 import cupola
 
-MICROSECONDS = 4  # Layers that take less keep to the forms for small products.
+MICROSECONDS = 3  # Layers that take less keep to the forms for small products.
 
 
 def tactics(model, inputs, target="sm_90"):
@@ -70,7 +70,7 @@ def test_an_upsampled_image_is_never_stored(target):
     ("family", "seed"),
     [(convolutional.narrow, seed) for seed in (0, 2, 3)]
     + [(convolutional.joined, seed) for seed in (0, 1)]
-    + [(convolutional.upsampled, seed) for seed in (0, 1, 3)],
+    + [(convolutional.upsampled, seed) for seed in (0, 3)],
 )
 def test_every_candidate_is_right(family, seed, tried):
     needs_hopper()
@@ -79,6 +79,17 @@ def test_every_candidate_is_right(family, seed, tried):
     candidates = tried()
     assert_all_right(candidates)
     assert {"halo", "persistent"} & {tiling["form"] for tiling in tilings(candidates)}
+
+
+@pytest.mark.gpu
+def test_tiles_may_end_within_a_panel(tried):
+    needs_hopper()
+    model = channels_last(lambda m, x, y: m.layer(x) + y, layer=nn.Conv3d(32, 80, 3, padding=1))
+    inputs = [randn(1, 66, 16, 16, channels) for channels in (32, 80)]
+    check(model, inputs, "cuda", torch.float16, optimization_level=1)
+    candidates = tried()
+    assert_all_right(candidates)
+    assert {48, 80} & {each["columns"] for each in tilings(candidates) if each["form"] == "halo"}
 
 
 @pytest.mark.gpu

@@ -92,6 +92,7 @@ class Store {
   static constexpr int kRun = Config::kRun, kWidth = Epilogue::kWidth;
   static constexpr int kPanels = Config::kColumns / (4 * kRun), kRows = 2 * Config::kLayers;
   static constexpr int kRuns = kPanels * kRows, kAhead = kRuns < 8 ? kRuns : 8;
+  static constexpr int kAtOnce = kRun < 8 ? 32 / kRun : 2;
 
  public:
   using Accumulator = typename Config::Atom::Accumulator;
@@ -111,17 +112,13 @@ class Store {
 
   template <class Running>
   CUPOLA_DEVICE void finish(const Sums& sums, Running& moments) {
-    CUPOLA_UNROLL for (int number = 0; number < kRuns; ++number) {
-      const int panel = number / kRows, row = number % kRows;
-      const Accumulator* own = &sums[(row / 2 * Config::kColumns + panel * 4 * kRun) / kMmaColumns];
-      f32 total[kRun];
-      CUPOLA_UNROLL for (int i = 0; i < kRun; ++i) total[i] = own[i / 2].at[row % 2][i % 2];
-      if constexpr (Config::kKeepsResult) {
-        keep(number, total, moments);
+    if constexpr (Config::kKeepsResult) {
+      CUPOLA_UNROLL for (int number = 0; number < kRuns; ++number) {
+        keep(number, sums_of(sums, number).at, moments);
         if (number + kAhead < kRuns) load(number + kAhead);
-      } else {
-        CUPOLA_UNROLL for (int i = 0; i < kRun; i += kWidth) pass_on(number, i, total + i);
       }
+    } else {
+      CUPOLA_UNROLL for (int first = 0; first < kRuns; first += kAtOnce) pass_on(sums, first);
     }
   }
 
@@ -140,6 +137,14 @@ class Store {
         Config::kResultColumns % Config::kColumns == 0 || column < Config::kResultColumns;
     const Index row = rows_[number % kRows];
     return {row < 0 ? 0 : row, Index(is_in_row ? column / kWidth : 0), is_in_row && row >= 0};
+  }
+
+  static CUPOLA_DEVICE Run<f32, kRun> sums_of(const Sums& sums, int number) {
+    const int panel = number / kRows, row = number % kRows;
+    const Accumulator* own = &sums[(row / 2 * Config::kColumns + panel * 4 * kRun) / kMmaColumns];
+    Run<f32, kRun> total;
+    CUPOLA_UNROLL for (int i = 0; i < kRun; ++i) total.at[i] = own[i / 2].at[row % 2][i % 2];
+    return total;
   }
 
   CUPOLA_DEVICE void load(int number) {
@@ -165,12 +170,24 @@ class Store {
     moments.take(number / kRows, values);
   }
 
-  CUPOLA_DEVICE void pass_on(int number, int lane, const f32* total) const {
-    const Spot spot = locate(number, lane);
-    Epilogue epilogue = output_.epilogue;
-    epilogue.prefetch(0, spot.row, spot.run);
-    epilogue.load(0, spot.row, spot.run);
-    if (spot.is_inside) epilogue.finish(0, spot.row, spot.run, total);
+  /// Has the epilogue load for several runs, and then finish them.
+  CUPOLA_DEVICE void pass_on(const Sums& sums, int first) const {
+    Epilogue own[kAtOnce][kRun / kWidth];
+    const auto for_each = [&](auto visit) {
+      CUPOLA_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        CUPOLA_UNROLL for (int lane = 0; lane < kRun; lane += kWidth) {
+          if (first + i < kRuns)
+            visit(own[i][lane / kWidth], locate(first + i, lane), first + i, lane);
+        }
+      }
+    };
+    for_each([&](Epilogue& epilogue, const Spot& spot, int, int) {
+      (epilogue = output_.epilogue).prefetch(0, spot.row, spot.run);
+      epilogue.load(0, spot.row, spot.run);
+    });
+    for_each([&](const Epilogue& epilogue, const Spot& spot, int number, int lane) {
+      if (spot.is_inside) epilogue.finish(0, spot.row, spot.run, sums_of(sums, number).at + lane);
+    });
   }
 
   const Output<Config, Epilogue>& output_;

@@ -6,16 +6,18 @@
 #include "cuda/tactics/common/tensor_maps.h"
 #include "cuda/tactics/gemm/channel_parts.h"
 #include "cuda/tactics/gemm/halo_tiling.h"
+#include "cuda/tactics/gemm/persistent_input.h"
 #include "ir/phases.h"
 
 namespace cupola::cuda {
 namespace {
 
 /// With less work than this in microseconds, or fewer rows, the other forms have better tiles.
-constexpr double kLeastMicroseconds = 2;
+constexpr double kLeastMicroseconds = 2, kLeastAsRival = 12;
 constexpr int64_t kFewestRows = 512;
-/// The narrowest tile of the persistent form, which is as good on an image that lies in one piece.
-constexpr int64_t kPersistentColumns = 64;
+/// The persistent form is a rival on the images that it can read, unless its tiles are too wide.
+constexpr int64_t kNarrowColumns = 48;
+constexpr size_t kMostOffers = 6, kOffersAsRival = 2;
 constexpr int64_t kLongestWindow = 64;
 
 struct Halo {
@@ -131,15 +133,18 @@ std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting
   const std::optional<Halo> halo = find_halo(product, emitter);
   if (!halo) return {};
   const HaloWork& work = halo->work;
-  const bool is_wanted = work.is_volume || work.columns < kPersistentColumns || work.phases() > 1 ||
-                         halo->parts.size() > 1 || work.copied_bytes != 0 || product.moments;
-  // A first layer's few channels are the stem's work, in an image.
-  const bool is_deep =
-      work.is_volume || emitter.builder().shape(halo->filter).back().value() >= work.atom->depth;
-  return is_wanted && is_deep &&
-                 element_count(work.sizes).evaluate(setting.usual) * work.phases() >= kFewestRows
-             ? offer_tilings(work, setting)
-             : std::vector<Offer>();
+  const int64_t channels = emitter.builder().shape(halo->filter).back().value();
+  // In an image, a first layer's few channels are the stem's work.
+  if ((!work.is_volume && channels < work.atom->depth) ||
+      element_count(work.sizes).evaluate(setting.usual) * work.phases() < kFewestRows) {
+    return {};
+  }
+  const bool has_rival = work.columns > kNarrowColumns && !product.moments &&
+                         PersistentInput::of(emitter, product.anchor);
+  if (!has_rival) return offer_tilings(work, setting, kMostOffers);
+  // Its many widths of tile can leave fewer multiprocessors idle, which only a large layer notices.
+  return setting.roofline < kLeastAsRival ? std::vector<Offer>()
+                                          : offer_tilings(work, setting, kOffersAsRival);
 }
 
 /// Packs the filter, and returns its map as an argument.
@@ -206,7 +211,7 @@ std::string print_output(Instantiation& text, const Product& product, const Halo
   Emitter& emitter = text.emitter();
   const auto& [dtype, shape] = emitter.graph()[product.outputs[0]].type;
   text.admit(element_count(shape));
-  if (!halo.staged) {
+  if (!t.keeps_result(halo.work)) {
     const Results results{product.outputs, 1, 1, element_count(shape) / shape.back(), shape.back()};
     return Epilogue::storing(emitter, results, t.run(halo.work)).print(text, "Epilogue");
   }
@@ -242,7 +247,7 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                                    {"kCluster", t.cluster},
                                    {"kRun", t.run(work)},
                                    Constant::type("Result", format_as(result)),
-                                   {"kKeepsResult", halo.staged.has_value()},
+                                   {"kKeepsResult", t.keeps_result(work)},
                                    {"kHasResidual", work.has_residual},
                                    {"kGroup", work.group},
                                    {"kPiece", t.piece(work)}}),

@@ -10,7 +10,6 @@ constexpr int kLayerRows = 64, kShortestStep = 32;
 constexpr int kMostPatchStages = 6, kMostFilterStages = 12, kMostResidentBursts = 64;
 /// A wider wgmma takes longer than shared memory does to feed it.
 constexpr int kWidestHolding = 32;
-constexpr size_t kMostOffers = 6;
 
 int rows_of(const Ints& box) { return static_cast<int>(box[0] * box[1] * box[2]); }
 
@@ -72,16 +71,18 @@ Counts counts_of(const HaloWork& work, const HaloTiling& t, const Bindings& usua
   const double patches = steps * rows_of(t.patch(work)) * t.step_bytes;
   const double bursts = steps * work.taps() / t.burst;
   const int ops = work.epilogue_ops + 2 + (work.group > 0 ? 6 : 0);
+  // With one layer, each wgmma waits for the one before it.
+  const double stalls = t.layers == 1 ? 1.25 : 1;
   return {.kernel = "gemm/persistent",  // Its blocks and its pipeline are that form's.
           .footprint = t.footprint(work),
           .tiles = tiles_of(work, t).evaluate(usual) * t.cluster,
           .at_once = t.ping_pong ? t.warpgroups : 1,
           .warps = 4 * t.stacks(),
-          .flops = 2 * rows * weights / (2 * kAlignment) * work.atom->depth,
+          .flops = stalls * 2 * rows * weights / (2 * kAlignment) * work.atom->depth,
           .rate = work.atom->rate,
-          .shared_bytes = rows * (depth_bytes * row_reads + weights / kLayerRows) + patches +
-                          (t.resident ? 0 : weights),
-          .instructions = t.layers * t.columns / 2. * ops,
+          .shared_bytes = stalls * rows * (depth_bytes * row_reads + weights / kLayerRows) +
+                          patches + (t.resident ? 0 : weights),
+          .instructions = t.layers * t.columns / 2. * (ops + (t.keeps_result(work) ? 0 : 4)),
           .overlaps = t.ping_pong,
           .input_bytes = patches,
           .weight_bytes = t.resident ? 0 : weights / t.cluster,
@@ -107,11 +108,12 @@ std::vector<int> step_sizes(const HaloWork& work) {
 std::vector<HaloTiling> shapes(const HaloWork& work) {
   std::vector<HaloTiling> all;
   int narrower = 0;
-  for (int columns : {8, 16, 32, 64, 96, 128, 160}) {
-    const int needed = balanced(work.columns, columns);
-    const bool is_apt = needed > std::exchange(narrower, columns) && columns >= 4 * work.kept_run &&
-                        (columns >= 32 || columns >= work.columns);
-    if (!is_apt) continue;
+  for (int columns : {8, 16, 32, 48, 64, 80, 96, 128, 160}) {
+    if ((work.group > 0 && !HaloTiling{.columns = columns}.keeps_result(work)) ||
+        (columns < 32 && columns < work.columns) ||
+        balanced(work.columns, columns) <= std::exchange(narrower, columns)) {
+      continue;
+    }
     for (int step_bytes : step_sizes(work)) {
       for (int layers : {1, 2, 3, 4, 6, 8}) {
         for (bool ping_pong : {true, false}) {
@@ -141,7 +143,7 @@ std::string format_as(const HaloAxis& axis) {
 }
 
 int HaloTiling::run(const HaloWork& work) const {
-  return work.kept_run > 0 ? work.kept_run : std::min(columns / 4, 8);
+  return keeps_result(work) ? work.kept_run : std::gcd(columns / 4, 8);
 }
 
 int HaloTiling::piece(const HaloWork& work) const { return std::gcd(work.group, run(work)); }
@@ -190,7 +192,7 @@ Expr HaloTiling::moment_parts(const HaloWork& work, const Target& target) const 
          (int64_t{4} * warpgroups * work.group / piece(work));
 }
 
-std::vector<Offer> offer_tilings(const HaloWork& work, const Setting& setting) {
+std::vector<Offer> offer_tilings(const HaloWork& work, const Setting& setting, size_t most) {
   const Target& target = setting.target();
   std::vector<Offer> offers;
   const auto add = [&](HaloTiling t) {
@@ -216,7 +218,7 @@ std::vector<Offer> offer_tilings(const HaloWork& work, const Setting& setting) {
   std::set<std::tuple<int, int, bool, bool>> seen;
   std::erase_if(offers, [&](const Offer& offer) {
     const auto t = offer.tiling.get<HaloTiling>();
-    return seen.size() == kMostOffers ||
+    return seen.size() == most ||
            !seen.emplace(t.columns, t.layers, t.holds_rows, t.ping_pong).second;
   });
   return offers;

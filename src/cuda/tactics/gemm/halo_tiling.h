@@ -43,6 +43,10 @@ struct HaloTiling {
   [[nodiscard]] Roles roles() const {
     return {.warpgroups = warpgroups, .ping_pong = ping_pong, .producer_needs = 40};
   }
+  /// Whether the columns are whole panels of a staged epilogue.
+  [[nodiscard]] bool keeps_result(const HaloWork& work) const {
+    return work.kept_run > 0 && columns % (4 * work.kept_run) == 0;
+  }
   /// The adjacent columns that a lane holds, and those of them that are sure to share a group.
   [[nodiscard]] int run(const HaloWork& work) const;
   [[nodiscard]] int piece(const HaloWork& work) const;
@@ -62,7 +66,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HaloTiling, warpgroups, layers, columns, step
                                    resident, holds_rows, cluster, burst, patch_stages,
                                    filter_stages)
 
-/// The few most promising tilings, with their estimated times.
-std::vector<Offer> offer_tilings(const HaloWork& work, const Setting& setting);
+/// The `most` promising tilings, with their estimated times.
+std::vector<Offer> offer_tilings(const HaloWork& work, const Setting& setting, size_t most);
 
 }  // namespace cupola::cuda

@@ -18,7 +18,8 @@ namespace {
 /// Beyond this much work, a launch saved is not worth the candidates' compile time.
 constexpr double kLongestShared = 25;
 
-/// Where the persistent form leads, the others seldom win, and large layers are slow to time.
+/// Where a form with persistent blocks leads, the others seldom win, and large layers are slow to
+/// time.
 constexpr size_t kMostLargeOffers = 7;
 
 /// The cp.async form comes last, as it may lay tensors out anew in a scratch emitter that the forms
@@ -149,7 +150,8 @@ std::vector<Offer> offers_for(const Product& product, double share, Emitter& emi
     }
   }
   std::ranges::stable_sort(all, {}, &Offer::microseconds);
-  if (all.size() > kMostLargeOffers && all[0].tiling["form"] == kPersistentForm.name) {
+  const auto leads = [&](const Form& form) { return all[0].tiling["form"] == form.name; };
+  if (all.size() > kMostLargeOffers && (leads(kPersistentForm) || leads(kHaloForm))) {
     all.erase(all.begin() + kMostLargeOffers, all.end());
   }
   return all;

@@ -15,7 +15,7 @@ namespace {
 using Tiling = GroupNormTiling;
 
 /// With fewer, or fewer elements for each multiprocessor, a generated kernel is as fast.
-constexpr int64_t kFewestPixels = 64, kFewestElementsEach = 4096;
+constexpr int64_t kFewestPixels = 64, kFewestElementsEach = 1024;
 constexpr size_t kMostProposals = 6;
 constexpr int kMergingThreads = 1024;
 

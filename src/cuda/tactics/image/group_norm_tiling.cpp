@@ -42,7 +42,7 @@ Expr GroupNormTiling::parts(const GroupedNorm& norm, const Target& target) const
 SharedLayout GroupNormTiling::shared(const GroupedNorm& norm) const {
   const SharedType real = SharedType::of(DType::f32);
   // The odd pitch keeps a group's pieces in different banks.
-  const int pieces = slab / std::gcd(norm.group, norm.width) | 1, groups = slab / norm.group;
+  const int pieces = (slab / std::gcd(norm.group, norm.width)) | 1, groups = slab / norm.group;
   return {{{"held", SharedType::of(norm.dtype), std::max(held * threads, 1) * norm.width},
            {"pieces", real, rows(norm), pieces, 2},
            {"counts", real, rows(norm)},
