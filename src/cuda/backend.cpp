@@ -50,6 +50,7 @@ const Backend& backend() {
       kSeparable,
       kViewedSeparable,
       kGroupNorm,
+      kGroupNormWithInput,
       kProductWithMoments,
       kExcite,
       kSqueezeExcite,

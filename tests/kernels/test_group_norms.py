@@ -37,6 +37,10 @@ def test_a_large_image_is_read_twice(target):
     assert kernels in (["group_norm"] * 2, ["group_norm"] * 3)
 
 
+def test_a_norm_stores_the_concatenation_that_it_reads():
+    assert set(tactics(*case(convolutional.norm, 2, 900_000), "sm_90")) == {"group_norm"}
+
+
 def test_a_large_layer_takes_the_moments_of_its_result():
     layers = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(8, 32), nn.SiLU())
     model = channels_last(lambda m, x: m.layers(x), layers=layers)

@@ -47,7 +47,7 @@ def group_norm(groups, channels):
 
 
 def norm(seed, elements):
-    """By the seed: alone, with a shift for each image, on a concatenation, or with a residual."""
+    """By the seed: alone, with a shift for each image, on a kept concatenation, with a residual."""
     draw = random.Random(seed)
     groups, size = draw.choice([(32, 10), (32, 4), (8, 16), (24, 1), (3, 20), (4, 5), (2, 64)])
     channels = groups * size
@@ -56,7 +56,7 @@ def norm(seed, elements):
     functions = [
         lambda m, x, y: F.silu(m.norm(x)),
         lambda m, x, y: m.norm(x) * (1 + y[(..., *[slice(1)] * (len(image) - 1))]),
-        lambda m, x, y: m.norm(torch.cat([x[:, :8], y[:, 8:]], 1)),
+        lambda m, x, y: (m.norm(both := torch.cat([x[:, :8], y[:, 8:]], 1)), both),
         lambda m, x, y: (m.norm(x + y) + x).relu(),
     ]
     prepare = torch.neg if seed % 4 > 1 else lambda x: x

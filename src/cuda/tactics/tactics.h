@@ -27,6 +27,7 @@ extern const Tactic kDepthwise, kDepthwisePair, kInvertedResidual;
 extern const Tactic kStencil, kLongerStencil, kSample, kViewedSample, kSeparable, kViewedSeparable;
 /// A group norm or an instance norm of a channels-last image: alone, and with the layer before it.
 extern const Tactic kGroupNorm, kProductWithMoments;
+extern const Tactic kGroupNormWithInput;  ///< It also stores its input, such as a concatenation.
 extern const Tactic kExcite, kSqueezeExcite;  ///< Two small layers, and a sum before them.
 /// Two large layers, and with them a gate's layer or a transposition.
 extern const Tactic kChain, kLongerChain;

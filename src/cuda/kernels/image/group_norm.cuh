@@ -20,6 +20,7 @@ struct Sizes {
 
 /// Input is a factor [images, pixels, channels], as in gemm/cp_async_loader.cuh. The Epilogue's
 /// sums are the normalised values. Unless kVariesByPixel, all else that it reads serves all pixels.
+/// With kStoresInput, the input is also written to `stored` as it is normalised.
 template <class Config, class Input>
 class Block {
   using Index = typename Config::Index;
@@ -37,7 +38,10 @@ class Block {
 
  public:
   CUPOLA_DEVICE Block(u32 tile, const Input& input, Sizes<Index> sizes)
-      : shared_(dynamic_shared<Shared>()), input_(input), parts_(sizes.parts) {
+      : shared_(dynamic_shared<Shared>()),
+        input_(input),
+        pixels_(sizes.pixels),
+        parts_(sizes.parts) {
     const u32 row = threadIdx.x / kAcross, image = tile / kSlabs / parts_;
     // The blocks of a cluster are adjacent. Otherwise those that share lines of memory are.
     part_ = Config::kCluster > 1 ? tile % parts_ : tile / kSlabs % parts_;
@@ -50,7 +54,7 @@ class Block {
   }
 
   template <class Epilogue>
-  CUPOLA_DEVICE void run(Epilogue epilogue, f32 epsilon, Trigger trigger) {
+  CUPOLA_DEVICE void run(Epilogue epilogue, T* stored, f32 epsilon, Trigger trigger) {
     constexpr int kCluster = Config::kCluster;
     if constexpr (kCluster > 1) arrive_in_cluster();
     begin(epilogue, trigger);
@@ -74,7 +78,7 @@ class Block {
           kCluster, [&](u32 group, u32 part) { return shared_.parts[group][part]; },
           [&](u32 group, const GroupMoments& all) { settle(group, all, epsilon); });
     }
-    normalize(epilogue);
+    normalize(epilogue, stored);
     trigger.reach(Trigger::kAfterMath);
   }
 
@@ -91,14 +95,14 @@ class Block {
 
   /// `moments` are in so many `parts`.
   template <class Epilogue>
-  CUPOLA_DEVICE void apply(const GroupMoments* moments, u32 parts, Epilogue epilogue, f32 epsilon,
-                           Trigger trigger) {
+  CUPOLA_DEVICE void apply(const GroupMoments* moments, u32 parts, Epilogue epilogue, T* stored,
+                           f32 epsilon, Trigger trigger) {
     begin(epilogue, trigger);
     merge_groups<kThreads, kGroups>(
         parts, [&](u32 group, u32 part) { return moments[group_number(group) * parts + part]; },
         [&](u32 group, const GroupMoments& all) { settle(group, all, epsilon); });
     trigger.reach(Trigger::kAfterLoad);
-    normalize(epilogue);
+    normalize(epilogue, stored);
     trigger.reach(Trigger::kAfterMath);
   }
 
@@ -218,7 +222,7 @@ class Block {
   }
 
   template <class Epilogue>
-  CUPOLA_DEVICE void normalize(const Epilogue& epilogue) const {
+  CUPOLA_DEVICE void normalize(const Epilogue& epilogue, T* stored) const {
     __syncthreads();
     Run<f32, 2> settled[kPieces];
     CUPOLA_UNROLL for (int piece = 0; piece < kPieces; ++piece) {
@@ -239,12 +243,17 @@ class Block {
           normal[lane] = (widen(values[i].at[lane]) - mean) * scale;
         }
         own.finish(image_, pixel, run_number(), normal);
+        if constexpr (Config::kStoresInput) {
+          T* const line = stored + (image_ * pixels_ + pixel) * Config::kChannels;
+          reinterpret_cast<Values*>(line)[run_number()] = values[i];
+        }
       }
     });
   }
 
   Shared& shared_;
   const Input input_;
+  const Index pixels_;
   const u32 parts_;
   u32 part_, slab_;
   Index image_, first_, steps_;

@@ -19,11 +19,26 @@ constexpr int64_t kFewestPixels = 64, kFewestElementsEach = 1024;
 constexpr size_t kMostProposals = 6;
 constexpr int kMergingThreads = 1024;
 
+/// A region that is a norm, or a run of two in which the first only makes the norm's input.
+std::optional<GroupedNorm> find_norm(const Region& region, Emitter& emitter) {
+  Values outputs = region.graph.outputs;
+  const Value input = normed_value(region.graph).value();
+  const bool stores_input = std::erase(outputs, input) > 0;
+  std::optional<GroupedNorm> norm = find_grouped_norm(region.graph, outputs, emitter);
+  if (norm && stores_input) norm->stored = input;
+  return norm;
+}
+
+template <bool kIsRun>
 std::vector<Proposal> propose(const Problem& problem) {
   const Graph& graph = problem.region.graph;
-  if (!problem.region.anchors().empty() || !normed_value(graph)) return {};
+  const std::optional<Value> input = normed_value(graph);
+  if (!input || !problem.region.anchors().empty() ||
+      (kIsRun && std::ranges::count(graph.outputs, *input) == 0)) {
+    return {};
+  }
   Emitter scratch(backend(), problem);
-  const std::optional<GroupedNorm> norm = find_grouped_norm(graph, graph.outputs, scratch);
+  const std::optional<GroupedNorm> norm = find_norm(problem.region, scratch);
   if (!norm || norm->pixels.evaluate(problem.usual) < kFewestPixels ||
       (norm->images * norm->pixels * norm->channels).evaluate(problem.usual) <
           kFewestElementsEach * problem.target.multiprocessors) {
@@ -52,6 +67,7 @@ std::string print_block(Instantiation& text, const GroupedNorm& norm, const Tili
                {"kInFlight", t.in_flight},
                {"kHeld", t.held},
                {"kHoldsAll", t.held > 0 && t.steps(norm, problem.target).range().max <= t.held},
+               {"kStoresInput", norm.stored.has_value()},
                {"kBackwards", backwards},
                {"kVariesByPixel", norm.varies_by_pixel}},
               t.shared(norm));
@@ -101,8 +117,7 @@ Measured merge(const GroupedNorm& norm, const Measured& measured, Emitter& emitt
 }
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
-  const Graph& graph = problem.region.graph;
-  const GroupedNorm norm = find_grouped_norm(graph, graph.outputs, emitter).value();
+  const GroupedNorm norm = find_norm(problem.region, emitter).value();
   const auto t = config.get<Tiling>();
   std::optional<Measured> measured;
   if (t.cluster == 0) measured = measure(norm, t, config, problem, emitter);
@@ -122,6 +137,8 @@ void normalize(const GroupedNorm& norm, const Tiling& t, std::optional<Measured>
   }
   const Results results{norm.outputs, norm.images, 1, norm.pixels, norm.channels, {}, norm.normal};
   arguments.push_back(Epilogue::storing(emitter, results, norm.width).print(text, "Epilogue"));
+  arguments.push_back(
+      norm.stored ? text.pointer(format_as(norm.dtype), emitter.result(*norm.stored)) : "nullptr");
   arguments.push_back(literal_text(norm.epsilon, DType::f32));
   arguments.push_back(text.trigger(config));
   launch(std::move(text), norm, t, problem,
@@ -129,6 +146,7 @@ void normalize(const GroupedNorm& norm, const Tiling& t, std::optional<Measured>
   if (norm.may_overwrite) emitter.allow_in_place(norm.outputs[0], norm.input);
 }
 
-const Tactic kGroupNorm{"group_norm", propose, build, 1, kTriggers};
+const Tactic kGroupNorm{"group_norm", propose<false>, build, 1, kTriggers};
+const Tactic kGroupNormWithInput{"group_norm", propose<true>, build, 2, kTriggers};
 
 }  // namespace cupola::cuda

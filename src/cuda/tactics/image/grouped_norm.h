@@ -17,6 +17,8 @@ struct GroupedNorm {
   int width;             ///< Of the runs that its channels move in.
   bool varies_by_pixel;  ///< Whether the outputs read anything else that does.
   bool may_overwrite;    ///< Whether the outputs could take the input's place.
+  /// The input, if the norm computes it and something else reads it too.
+  std::optional<Value> stored = {};
 
   [[nodiscard]] Expr groups() const { return images * (channels / group); }
   [[nodiscard]] Expr bytes() const { return images * pixels * (channels * size_of(dtype)); }
