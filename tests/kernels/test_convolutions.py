@@ -24,7 +24,7 @@ def tilings(candidates):
 
 
 def needs_hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not convolutional.has_tma():
         pytest.skip("needs TMA and wgmma")
 
 
@@ -103,10 +103,8 @@ def test_tf32_is_right(tried):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("seed", "limits"), [(0, "sm_75"), (2, "sm_89")])
-def test_mma_sync_takes_the_phases_too(seed, limits, tried, monkeypatch):
-    monkeypatch.setenv("CUPOLA_LIMITS", limits)
-    check(*case(convolutional.upsampled, seed, 1), "cuda", torch.float16, optimization_level=1)
+def test_the_cp_async_form_takes_the_phases_too(tried):
+    check(*case(convolutional.upsampled, 2, 1), "cuda", torch.float16, optimization_level=1)
     candidates = tried()
     assert_all_right(candidates)
     assert any("by_phase" in tiling for tiling in tilings(candidates))

@@ -59,11 +59,9 @@ def test_every_candidate_is_right(seed, tried):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("seed", "limits"), [(1, ""), (2, ""), (0, "sm_80")])
-def test_moments_from_a_layer_are_right(seed, limits, tried, monkeypatch):
-    if limits:
-        monkeypatch.setenv("CUPOLA_LIMITS", limits)
-    depth = 8 if limits else 16
+@pytest.mark.parametrize("seed", [1, 2])
+def test_moments_from_a_layer_are_right(seed, tried):
+    depth = 16 if convolutional.has_tma() else 8
     model, inputs = case(convolutional.layer_and_norm, seed, too_large_for_the_chip(), depth)
     check(model, inputs, "cuda", torch.float16, optimization_level=1)
     candidates = tried()

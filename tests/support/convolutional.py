@@ -1,6 +1,7 @@
 """Seeded blocks of UNets and upscalers, on channels-last images of awkward sizes."""
 
 import math
+import os
 import random
 
 import torch
@@ -8,6 +9,11 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 from support.harness import Parts
+
+
+def has_tma():
+    limits = os.environ.get("CUPOLA_LIMITS") or "sm_90"
+    return torch.cuda.get_device_capability() == (9, 0) and limits == "sm_90"
 
 
 def channels_last(function, prepare=lambda x: x, **parts):
