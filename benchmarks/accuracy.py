@@ -70,7 +70,7 @@ def crops(side: str, count: int, transform: Any) -> list[Call]:
         size = min(photograph.size) * (1 + share) / 2
         left, top = x * (photograph.width - size), y * (photograph.height - size)
         found.append(transform(photograph.crop((left, top, left + size, top + size))))
-    return [(batch,) for batch in torch.stack(found).split(2)]
+    return [(batch,) for batch in torch.split(torch.stack(found), 2)]
 
 
 def sentences(side: str) -> Iterator[str]:
@@ -178,9 +178,10 @@ def by_torchao(task: Task, mode: str) -> Any:
         for call in task.calibration:
             observed(*call)
         return convert_pt2e(observed)
+    int4 = torch.int4  # type: ignore[attr-defined]
     configs = {
         "int8": ao.Int8DynamicActivationInt8WeightConfig,
-        "int4-weights": partial(ao.IntxWeightOnlyConfig, torch.int4, ao.PerGroup(64)),
+        "int4-weights": partial(ao.IntxWeightOnlyConfig, int4, ao.PerGroup(64)),
     }
     if mode not in configs:
         return None

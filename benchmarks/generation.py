@@ -32,6 +32,7 @@ REQUESTS: dict[str, tuple[int, Record]] = {
     "sampled": (128, {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}),
 }
 GROWING_PROMPT = 1000  # Its cache doubles on the way.
+_MODELS: Any = transformers.AutoModelForCausalLM
 
 
 class Step:
@@ -117,7 +118,7 @@ def memory(fast: Any, idle: float) -> Record:
     """In MiB, beyond what the `idle` process takes."""
     (length, options), gauge, layout = REQUESTS["sampled"], Gauge(), fast._forward.layout
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(fast.config, dtype=fast.dtype)
+        model = _MODELS.from_config(fast.config, dtype=fast.dtype)
     weights = sum(x.nbytes for x in model.parameters()) / MIB
     gc.collect()
     torch.cuda.empty_cache()
@@ -131,7 +132,7 @@ def memory(fast: Any, idle: float) -> Record:
 def llama(sizes: Record, device: str) -> Any:
     config = transformers.LlamaConfig(**sizes, max_position_embeddings=LARGE)
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return _MODELS.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def compiled(layers: int, max_batch: int, level: int) -> Any:

@@ -130,7 +130,7 @@ def filled(found: Sequence[Inputs], cases: Sequence[Prepared]) -> Iterator[Input
         first = alike[0]
         axes = _batched(first.tensors, examples)
         size = len(examples[axes[0]])
-        joined = {i: torch.cat([each.tensors[i] for each in alike]).split(size) for i in axes}
+        joined = {i: torch.split(torch.cat([x.tensors[i] for x in alike]), size) for i in axes}
         for part in range(len(joined[axes[0]])):
             tensors = list(first.tensors)
             for i in axes:

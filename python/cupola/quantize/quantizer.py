@@ -149,8 +149,8 @@ def _described(choice: Choice, siblings: Siblings) -> str:
 
 
 def _format_of(layer: fx.Node, choice: Choice | None, reason: str) -> LayerFormat:
-    formats = (choice.weights, choice.activations) if choice else (None, None)
-    return LayerFormat(module_path(layer), source_line(layer), *formats, reason)
+    weights, activations = (choice.weights, choice.activations) if choice else (None, None)
+    return LayerFormat(module_path(layer), source_line(layer), weights, activations, reason)
 
 
 def _notices(found: Quantization) -> list[str]:

@@ -126,7 +126,8 @@ def _by_sensitivity(choices: Sequence[Choice], gauge: Gauge) -> list[str]:
     Those that are tried together share their error as their own `noise` says.
     """
     noises = {choice.name: choice.noise or 1 for choice in choices}
-    names, errors = list(noises), {}
+    names = list(noises)
+    errors: dict[str, float] = {}
     size = math.ceil(len(names) / _MOST_TRIALS)
     for start in range(0, len(names), size):
         tried = names[start : start + size]

@@ -119,8 +119,8 @@ def _formats(found: Quantization, *, every_layer: bool) -> Table:
     table = _table("Count")
     for title in ("Weights", "Input", "Why", "Layer" if every_layer else "Such as"):
         table.add_column(title, overflow="fold")
-    for row, names in rows.items():
-        table.add_row(*_cells(str(len(names)), *row[:-1], names[0]))
+    for (*cells, _), names in rows.items():
+        table.add_row(*_cells(str(len(names)), *cells, names[0]))
     return table
 
 

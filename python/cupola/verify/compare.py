@@ -58,8 +58,7 @@ class Referee:
                 modes.enter_context(warnings.catch_warnings(action="ignore"))  # Not the user's.
                 modes.enter_context(torch.inference_mode())  # It shows a mode whole layers.
                 modes.enter_context(mode_for([tensor for tensor, _ in side.written]))
-            results = side.results()
-            results = pytree.tree_map_only(torch.Tensor, comparable, results)
+            results: list[Any] = pytree.tree_map_only(torch.Tensor, comparable, side.results())
             if side.written:  # They are about to be wound back.
                 results = pytree.tree_map_only(torch.Tensor, torch.clone, results)
             return results

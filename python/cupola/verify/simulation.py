@@ -44,7 +44,7 @@ def rounded_weights(w: Tensor, format: str, group: int, smoothing: Tensor | None
     wide = _smoothed(w, smoothing)
     if format != "int4":
         return _by_peak(wide, range(1, w.dim()), format).to(w.dtype)
-    groups, most = wide.unflatten(1, (-1, group)), GREATEST[format]
+    groups, most = torch.unflatten(wide, 1, (-1, group)), GREATEST[format]
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     least = _LEAST_HALF_SCALE if w.dtype == torch.float16 else _LEAST_SCALE
     scale = ((high - low) * (1 / most)).clamp(min=least).to(w.dtype).float()
