@@ -253,7 +253,7 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
     const bool has_mma = proposals.back().config.at("form") == "mma";
     const Sizes& own = has_mma ? for_mma : sizes;
     const std::vector whole = has_mma ? mma_tilings(own) : fma_tilings(sizes);
-    const std::vector rings = ring_tilings(own, target);
+    const auto rings = has_mma ? ring_tilings(own, target) : std::vector<AttentionTiling>();
     // With fewer tiles than half the multiprocessors, a ring cannot make up for the idle ones.
     if (!rings.empty() && 2 * own.tiles(rings[0]) > target.multiprocessors) {
       shortlist(rings, 2, own, cost, proposals);
