@@ -65,6 +65,10 @@ def persistent():
     ]
 
 
+def normed(*layers):
+    return convolutional.channels_last(lambda m, x: m.layers(x), layers=nn.Sequential(*layers))
+
+
 def others():
     block = [nn.Conv2d(24, 144, 1), nn.ReLU6(), nn.Conv2d(144, 144, 3, padding=1, groups=144)]
     return [
@@ -81,7 +85,10 @@ def others():
         (step := few_rows.Step("qwen"), step.inputs(2)),
         (few_rows.Narrow(512, 256, kind="u4", group=128, zero=True), [randn(1, 512)]),
         convolutional.case(convolutional.narrow, 4, 4),
-        convolutional.case(convolutional.norm, 0, 2_000_000),
+        (
+            normed(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(8, 32)),
+            [torch.empty(1, 1024, 1024, 32)],
+        ),
         (nn.Conv1d(64, 64, 15, groups=64), [randn(8, 64, 1000)]),
         (nn.MaxPool2d(3, 2, return_indices=True), [randn(8, 32, 64, 64)]),
         (nn.AdaptiveAvgPool2d(6), [randn(1, 512, 65, 65)]),
