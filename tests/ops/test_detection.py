@@ -115,3 +115,12 @@ class Deformed(nn.Module):
 )
 def test_deform_conv2d(model, device):
     check(model(), [randn(2, 4, 7, 8)], device, precision="fp32")
+
+
+def test_deform_conv2d_with_offsets_that_are_not_finite(device):
+    offsets = randn(1, 18, 4, 4)
+    offsets[0, 0, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30])
+    layer, inputs = ops.DeformConv2d(3, 2, 3), [randn(1, 3, 6, 6), offsets]
+    expected, inputs = layer(*inputs), place(inputs, device)
+    result = build(layer.to(device), inputs, precision="fp32")(*inputs)
+    torch.testing.assert_close(result.cpu(), expected)

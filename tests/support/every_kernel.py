@@ -65,8 +65,10 @@ def persistent():
     ]
 
 
-def normed(*layers):
-    return convolutional.channels_last(lambda m, x: m.layers(x), layers=nn.Sequential(*layers))
+def normed_layer(size):
+    layers = nn.Sequential(nn.Conv2d(32, 32, size, padding=size // 2), nn.GroupNorm(8, 32))
+    model = convolutional.channels_last(lambda m, x: m.layers(x), layers=layers)
+    return model, [torch.empty(1, 1024, 1024, 32)]
 
 
 def others():
@@ -85,10 +87,7 @@ def others():
         (step := few_rows.Step("qwen"), step.inputs(2)),
         (few_rows.Narrow(512, 256, kind="u4", group=128, zero=True), [randn(1, 512)]),
         convolutional.case(convolutional.narrow, 4, 4),
-        (
-            normed(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(8, 32)),
-            [torch.empty(1, 1024, 1024, 32)],
-        ),
+        normed_layer(3),
         (nn.Conv1d(64, 64, 15, groups=64), [randn(8, 64, 1000)]),
         (nn.MaxPool2d(3, 2, return_indices=True), [randn(8, 32, 64, 64)]),
         (nn.AdaptiveAvgPool2d(6), [randn(1, 512, 65, 65)]),
@@ -139,3 +138,5 @@ if __name__ == "__main__":
     for target in sys.argv[1:]:
         torch.manual_seed(0)
         build_apart(persistent() + others(), target)
+    # For sm_100 the estimates give this layer to a library, so its mma.sync form needs an older GPU.
+    build_apart([normed_layer(1)], "sm_89")

@@ -5,10 +5,11 @@ import torch
 from cupola.base.formula import Extent
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
+from cupola.lower.images import Taps, resample
 from cupola.lower.matmul import contract
 from cupola.lower.registry import lowers_named
 from cupola.lower.selection import true_positions
-from cupola.lower.tensor import Tensor, concat, require_one_dtype
+from cupola.lower.tensor import Tensor, concat, replaced, require_one_dtype
 
 
 @lowers_named("torchvision.nms.default")
@@ -74,29 +75,32 @@ def deform_conv2d(
 ) -> Tensor:
     """Samples what each tap of the filter meets, and multiplies that by the filter.
 
-    The samples have the shape [batch, rows, columns, taps down, taps across, parts, channels],
-    where each part of the channels has offsets of its own.
+    Each part of the channels has offsets of its own, so it is sampled as an image of its own.
     """
     require_one_dtype(x, weight, offsets)
     strides, padding, dilations = numbers[0:2], numbers[2:4], numbers[4:6]
     groups, parts, has_mask = numbers[6:]
     builder, (batch, filters, *size), (_, depth, *taps) = out.builder, out.shape, weight.shape
+    images, pixels, window = batch * parts, size[0] * size[1], taps[0] * taps[1]
 
     def by_tap(y: Tensor, each: int) -> Tensor:
-        return y.widen().reshape([batch, parts, *taps, each, *size]).permute([0, 5, 6, 2, 3, 1, 4])
+        """As [images, each, rows, columns, taps down, taps across]."""
+        return y.widen().reshape([images, *taps, each, *size]).permute([0, 3, 4, 5, 1, 2])
 
     points = []
     for axis in range(2):
-        offset = by_tap(offsets, 2).slice(-1, axis, 1)
-        start = builder.iota(offset.shape, 1 + axis) * strides[axis] - padding[axis]
-        tap = start + builder.iota(offset.shape, 3 + axis) * dilations[axis]
-        points.append(tap.to(offset.dtype) + offset)
-    samples = _bilinear(
-        x.split_axis(1, parts, x.shape[1] // parts).permute([0, 3, 4, 1, 2]), points
-    )
-    samples = out.cast(samples * by_tap(mask, 1) if has_mask else samples)
+        offset = by_tap(offsets, 2).slice(1, axis, 1)
+        start = builder.iota(offset.shape, 2 + axis) * strides[axis] - padding[axis]
+        tap = start + builder.iota(offset.shape, 4 + axis) * dilations[axis]
+        points.append((tap.to(offset.dtype) + offset).reshape([images, 1, pixels, window]))
+    factor = by_tap(mask, 1).reshape(points[0].shape) if has_mask else 1
+    axes = [_bilinear(points[0], x.shape[2], factor), _bilinear(points[1], x.shape[3], 1)]
+    channels = x.shape[1] // parts
+    source = x.reshape([images, channels, *x.shape[2:]]).move_axis(1, -1)
+    samples = resample(source, axes, [pixels, window])
+    samples = samples.reshape([batch, parts, pixels, window, channels]).move_axis(1, 3)
 
-    pixels, window = batch * size[0] * size[1], taps[0] * taps[1]
+    pixels *= batch
     samples = samples.reshape([pixels, window, groups, depth]).move_axis(2, 0)
     matrices = weight.reshape([groups, filters // groups, depth, window]).transpose()
     batched = [groups] if groups > 1 else []
@@ -108,21 +112,10 @@ def deform_conv2d(
     return (result.reshape([batch, *size, filters]) + out.cast(bias)).move_axis(-1, 1)
 
 
-def _bilinear(x: Tensor, points: list[Tensor]) -> Tensor:
-    """`x[batch, height, width, parts, channels]` at some rows and columns. Outside, it is zero."""
-    builder, shape = x.builder, [*points[0].shape[:-1], x.shape[-1]]
-    neighbours = []
-    for point, size in zip(points, x.shape[1:3], strict=True):
-        point = point.clamp(-2, size + 1)  # Infinities have no fraction.
-        low = point.unary("floor")
-        sides = ((low, 1 - (point - low)), (low + 1, point - low))
-        neighbours.append(
-            [(at.to(torch.int64).clamp(0, size - 1), (at >= 0) & (at < size), w) for at, w in sides]
-        )
-    total = builder.literal(0, points[0].dtype)
-    for row, has_row, row_weight in neighbours[0]:
-        for column, has_column, weight in neighbours[1]:
-            batch, part, channel = (builder.iota(shape, axis) for axis in (0, -2, -1))
-            value = x.gather([batch, row, column, part, channel], shape).widen()
-            total = total + (has_row & has_column).where(value, 0) * (row_weight * weight)
-    return total
+def _bilinear(point: Tensor, size: Extent, factor: Tensor | int) -> Taps:
+    """The two taps around each point. A NaN has none, as in eager on the CPU."""
+    point = point.clamp(-2, size + 1)  # Infinities have no fraction.
+    side = point.builder.iota(replaced(point.shape, 1, 2), 1).to(point.dtype)
+    tap = point.unary("floor") + side
+    weights = (1 - (tap - point).unary("abs")) * factor
+    return Taps((tap >= -2).where(tap, -1), weights)
