@@ -73,10 +73,9 @@ std::optional<Outline> outline_of(const Problem& problem) {
   if (!std::ranges::all_of(reductions, leads_to_input)) return std::nullopt;
   const std::vector<bool> follows = followers_of(graph, outline.products);
   for (Value output : graph.outputs) {
+    if (!follows[output] && graph[output].op == Op::scatter) return std::nullopt;
     if (follows[output]) {
       outline.after.push_back(output);
-    } else if (graph[output].op == Op::scatter) {
-      return std::nullopt;
     } else if (leads_to_input(output)) {
       outline.before.push_back(output);
     } else if (graph[output].type.dtype == DType::i64) {
