@@ -121,18 +121,19 @@ def test_random_weights_give_way_to_any_others(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
 @pytest.mark.parametrize(("gain", "spread"), [(2e-3, 1e-3), (200, 400)], ids=["small", "large"])
-def test_a_norm_that_a_kernel_folds_stays_in_range(norm, gain, spread):
+@pytest.mark.parametrize(("rows", "tactic"), [(1, "gemv"), (33, "normed_product")])
+def test_a_norm_that_a_kernel_folds_stays_in_range(norm, gain, spread, rows, tactic):
     """The products of the gains and the weights lie outside float16's normal range."""
     model = nn.Sequential(norm(2048), nn.Linear(2048, 8192, bias=False))
     nn.init.uniform_(model[0].weight, gain / 2, gain)
     nn.init.normal_(model[1].weight, std=spread)
-    x = torch.randn(1, 2048)
+    x = torch.randn(1, 2048).repeat(rows, 1)
     if gain > 1:  # Only the first input is weighted so much, and it is nearly nothing.
         model[1].weight.data[:, 1:] *= 1e-4
         x -= x.mean()
         x[:, 0] = 1e-3
     compiled = check(model, (x,), "cuda", torch.float16)
-    assert [kernel.tactic for kernel in compiled.report.kernels] == ["normed_product"]
+    assert [kernel.tactic for kernel in compiled.report.kernels] == [tactic]
 
 
 SPOILERS = {
