@@ -172,8 +172,15 @@ def _bandwidth() -> str:
 def _others() -> str:
     rows, builds, calls = _read("rows"), _read("builds"), _read("drop_in")["calls"].values()
     guards = [call["guards_us"] for call in calls if "guards_us" in call]
+    detector, turing = _read("detection")["detector"], _read("attention_turing")["cases"]
+    gains = (case["efficient"]["time_us"] / case["cupola"]["time_us"] for case in turing)
     factor = rows["many"]["batch"] // rows["few"]["batch"]
     return (
+        f"- A YOLO-style detector takes {detector['one_engine_us']:.0f} µs as one engine, and "
+        f"{detector['then_eager_us']:.0f} µs with its post-processing in eager "
+        "(`python -m benchmarks.detection`).\n"
+        f"- Held to sm_75, attention is {_range(gains, '.1f')} times as fast as PyTorch's "
+        "memory-efficient kernel (`CUPOLA_LIMITS=sm_75 python -m benchmarks.attention`).\n"
         f"- The mixer on {factor} times its rows takes {rows['ratio']:.1f} times as long "
         "(`python -m benchmarks.rows`).\n"
         f"- {len(builds['time_us'])} builds of `{builds['workload']}`, each from an empty cache, "

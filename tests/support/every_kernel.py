@@ -138,5 +138,5 @@ if __name__ == "__main__":
     for target in sys.argv[1:]:
         torch.manual_seed(0)
         build_apart(persistent() + others(), target)
-    # For sm_100 the estimates give this layer to a library, so its mma.sync form needs an older GPU.
+    # For sm_100 a library takes this layer, so its mma.sync form needs an older GPU.
     build_apart([normed_layer(1)], "sm_89")
