@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import support.planted  # noqa: F401
@@ -38,8 +40,15 @@ def device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _cache_folder(tmp_path_factory):
-    """Temporary, unless CUPOLA_TEST_CACHE names one to keep between runs."""
-    folder = os.environ.get("CUPOLA_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+    """Temporary, unless CUPOLA_TEST_CACHE names one to keep between runs.
+
+    A cache remembers the last GPU of each architecture, and `target=` plans for that one. So that
+    no test depends on which GPU an earlier one saw, a file stands where this cache would keep them.
+    """
+    folder = Path(os.environ.get("CUPOLA_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder / "targets", ignore_errors=True)
+    (folder / "targets").touch()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUPOLA_CACHE_DIR", str(folder))
         yield

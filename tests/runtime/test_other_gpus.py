@@ -206,6 +206,19 @@ def test_on_cuda_12_kernels_of_cuda_13_are_compiled_again(python, pointwise, cud
     assert load(new, tmp_path / "again", 12040) == ""
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_target_plans_for_the_gpu_that_the_cache_last_saw(
+    pointwise, launch, is_shared, tmp_path, monkeypatch
+):
+    """The cache that all tests share is made to remember none."""
+    if not is_shared:
+        monkeypatch.setenv("CUPOLA_CACHE_DIR", str(tmp_path))
+    assert "planned again" in launch(pointwise, capability=89, multiprocessors=58)[1]
+    path = saved(build(nn.Tanh(), [randn(64)], target="sm_89"), tmp_path / "engine")
+    [engine] = manifest_of(path)["engines"]
+    assert engine["plan"]["target"]["multiprocessors"] == (76 if is_shared else 58)
+
+
 def test_cupola_imports_where_pytorch_is_barred(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError")
     path = os.pathsep.join([str(tmp_path), *sys.path])
