@@ -23,6 +23,29 @@ using namespace nb::literals;
 
 nb::object wrap(Expr size) { return size.is_constant() ? nb::int_(size.value()) : nb::cast(size); }
 
+/// As python/cupola/base/formula.py spells it.
+nb::object formula_of(Expr size) {
+  using Kind = Expr::Kind;
+  static const std::map<Kind, const char*> functions{
+      {Kind::sum, "Add"},       {Kind::product, "Mul"}, {Kind::quotient, "FloorDiv"},
+      {Kind::remainder, "Mod"}, {Kind::minimum, "Min"}, {Kind::maximum, "Max"}};
+  if (size.is_constant()) return nb::int_(size.value());
+  if (!functions.contains(size.kind())) return nb::str(size.name().c_str());
+  nb::list formula;
+  formula.append(functions.at(size.kind()));
+  if (size.kind() == Kind::sum) {
+    for (const auto& [coefficient, monomial] : size.terms()) {
+      formula.append(coefficient == 1 || monomial == 1
+                         ? formula_of(monomial * coefficient)
+                         : nb::list(nb::make_tuple("Mul", coefficient, formula_of(monomial))));
+    }
+    if (formula.size() == 2) return formula[1];
+  } else {
+    for (Expr operand : size.operands()) formula.append(formula_of(operand));
+  }
+  return formula;
+}
+
 Attribute to_attribute(nb::handle value) {
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
   if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
@@ -44,6 +67,7 @@ void bind_size(nb::module_& module) {
       .def_static("max", [](Expr a, Expr b) { return wrap(max(a, b)); })
       .def_static("is_less", &is_less)
       .def_prop_ro("range", [](Expr a) { return std::pair(a.range().min, a.range().max); })
+      .def("formula", &formula_of)
       .def("depends_on", &Expr::depends_on)
       .def("evaluate", &Expr::evaluate)
       .def("join_digits", [](Expr a) { return wrap(join_digits(a)); })

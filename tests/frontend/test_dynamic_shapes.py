@@ -75,6 +75,66 @@ def test_inputs_that_must_agree():
         compiled(torch.randn(3), torch.randn(4))
 
 
+def put_rows(x, rows):
+    x = x.clone()
+    x[torch.tensor([2, 0])] = rows
+    return x
+
+
+UNCHECKED_BY_EXPORT = {
+    "attention": (lambda k, v: F.scaled_dot_product_attention(k, k, v), (2, 2, "n", 8), None),
+    "assignment": (put_rows, (4, "n"), (2, "n")),
+    "index_add": (lambda x, y: x.index_add(0, torch.tensor([1, 3]), y), (4, "n"), (2, "n")),
+    "masked_select": (lambda x, y: x.masked_select(y > 0), (3, "n"), None),
+    "select_scatter": (lambda x, y: x.select_scatter(y, 0, 1), (3, "n"), ("n",)),
+    "slice_scatter": (lambda x, y: x.slice_scatter(y, 0, 1, 3), (4, "n"), (2, "n")),
+    "diagonal_scatter": (lambda x, y: x.diagonal_scatter(y), (20, "n"), ("n",)),
+}
+
+
+@pytest.mark.parametrize("name", UNCHECKED_BY_EXPORT)
+def test_sizes_that_an_op_needs_equal_are_checked_where_export_does_not(name, tmp_path):
+    function, *patterns = UNCHECKED_BY_EXPORT[name]
+    patterns[1] = patterns[1] or patterns[0]
+
+    def shapes(*sizes):
+        pairs = zip(patterns, sizes, strict=True)
+        return [[n if size == "n" else size for size in pattern] for pattern, n in pairs]
+
+    model = Function(function)
+    specs = list(map(ranged, shapes(2, 2), shapes(5, 5), shapes(9, 9)))
+    cupola.save(build(model, specs, verify=True), tmp_path / "engine")
+    compiled = cupola.load(tmp_path / "engine")
+    for size in (2, 9):
+        assert_matches(compiled, model, list(map(torch.randn, shapes(size, size))))
+    for sizes in ((6, 5), (5, 6)):
+        with pytest.raises(cupola.InputError, match=r"args\[1\]"):
+            compiled(*map(torch.randn, shapes(*sizes)))
+
+
+def test_a_dynamic_size_of_one_that_the_example_broadcasts():
+    model, x, rows = Function(put_rows), torch.randn(4, 6), torch.randn(2, 1)
+    with pytest.warns(match="sizes that differ in the examples"):
+        compiled = build(model, [x, ranged((2, 1), (2, 1), (2, 6))], fallback=True)
+    assert_matches(compiled, model, [x, rows])
+
+
+def test_groups_of_a_dynamic_number_of_channels_are_left_to_pytorch():
+    model = Function(lambda x, w: F.conv1d(x, w, groups=2, padding="same", dilation=2))
+    inputs, every_axis = [torch.randn(2, 4, 9), torch.randn(6, 2, 3)], [Dim.AUTO] * 3
+    with pytest.warns(match="dynamic number of channels"):
+        compiled = build(model, inputs, dynamic_shapes=[(every_axis,) * 2], fallback=True)
+    assert_matches(compiled, model, inputs)
+
+
+def test_a_split_of_an_axis_with_no_end_keeps_its_number_of_pieces():
+    model = Function(lambda x: x.split(5))
+    compiled = build(model, [torch.randn(5, 2)], dynamic_shapes=[({0: Dim.AUTO},)])
+    assert_matches(compiled, model, [torch.randn(3, 2)])
+    with pytest.raises(cupola.InputError):
+        compiled(torch.randn(6, 2))
+
+
 def test_range_of_one_to_two():
     model = nn.Linear(4, 3)
     compiled = build(model, [ranged((1, 4), (1, 4), (2, 4))])

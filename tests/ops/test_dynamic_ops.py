@@ -92,6 +92,13 @@ def test_the_same_in_torchscript(device):
     assert_matches(compiled, GlobalPool(), [torch.randn(SHAPES[1], device=device)])
 
 
+def test_a_filter_of_any_length_with_same_padding():
+    model = Function(lambda x, w: F.conv1d(x, w, padding="same", dilation=2))
+    axes = ({2: torch.export.Dim.AUTO},) * 2
+    inputs = [torch.randn(1, 2, 10), torch.randn(2, 2, 4)]
+    assert_matches(build(model, inputs, dynamic_shapes=[axes], fallback=True), model, inputs)
+
+
 def test_a_write_through_a_dynamic_window_is_refused():
     def function(x):
         x.unfold(3, x.shape[3] // 2, 2)[..., 0].zero_()

@@ -86,6 +86,10 @@ def from_size(size: Any) -> Formula:
     return size if isinstance(size, int | float) else from_sympy(size.node.expr)
 
 
+def from_extent(extent: Extent) -> Formula:
+    return extent if isinstance(extent, int) else extent.formula()
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def from_sympy(expression: Any) -> Formula:
     function = type(expression).__name__

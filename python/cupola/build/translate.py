@@ -69,6 +69,7 @@ def translate(
         if (found := getattr(node.meta["val"], "device", device)) != device:
             obstacles.setdefault(node, f"a result on {found}, away from the inputs")
     if not (obstacles or traced.host_inputs()):  # A routine copies those to the GPU.
+        sizes.require_if_breakable(lowered.conditions)
         return Translation([(whole, lowered)], None, [], [])
 
     counted = {}  # What is an obstacle as well, unless one engine has all of it.
@@ -92,6 +93,7 @@ def translate(
     ):
         stages, reasons = _divide(traced, nodes, counted | obstacles, sizes)
         engines = lowered_parts(may_count=False)
+    sizes.require_if_breakable(condition for _, x in engines for condition in x.conditions)
     routine, stored = write_routine(
         traced, stages, [x.assertions for _, x in engines], sizes, device
     )

@@ -26,7 +26,14 @@ def _rounding(function: Any) -> Any:
     return lambda x: numpy.int64(function(x))
 
 
+def _add(*terms: Any) -> Any:
+    """A slice with no end stops at the greatest int64, and a sum of that may not fit one."""
+    a, b = (float(x) if isinstance(x, int) and abs(x) > _MOST_ELEMENTS else x for x in terms)
+    return a + b
+
+
 _ON_ARRAYS = {
+    "Add": _add,
     "Min": numpy.minimum,
     "Max": numpy.maximum,
     "Not": numpy.logical_not,

@@ -109,9 +109,12 @@ class _Sieve:
             return None
         if not is_needed and not self._agrees(call, self._grid.usual):  # It cannot be run again.
             return None if self._is_short_cut(condition) else Guard(condition)
-        outcomes = [self._outcome(_outermost(call), point) for point in points]
-        errors = [each for each in outcomes if isinstance(each, Exception)]
-        return Guard(condition, failure=brief(errors[0]) if errors == outcomes else None)
+        errors = []
+        for point in points:  # The farthest may take long: a split there has millions of pieces.
+            if not isinstance(outcome := self._outcome(_outermost(call), point), Exception):
+                return Guard(condition)
+            errors.append(outcome)
+        return Guard(condition, failure=brief(errors[0]))
 
     def _is_short_cut(self, condition: Formula) -> bool:
         """Whether it says only that some tensor has more than one element along some axes."""

@@ -1,6 +1,6 @@
 """The dynamic sizes of an exported program, in the core's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from cupola._core import Size
 from cupola.base import formula
 from cupola.base.formula import Extent, Formula
 from cupola.capture.domain import Domain, Range, linear, shapes_of, sources_in
+from cupola.capture.grid import Grid
 from cupola.capture.inputs import Example
 from cupola.errors import InputError, UnsupportedError
+
+_POINTS = 2**15
 
 
 class RangeError(UnsupportedError):
@@ -64,6 +67,13 @@ class Sizes:
     def require(self, condition: Formula) -> None:
         if not formula.is_certain(condition, self._symbols) and condition not in self.conditions:
             self.conditions.append(condition)
+
+    def require_if_breakable(self, conditions: Iterable[Formula]) -> None:
+        """Only those that some allowed sizes are found to break, as a check takes a call's time."""
+        for condition in {repr(each): each for each in conditions}.values():
+            grid = Grid(self.ranges, self.usual, [condition, *self.conditions], _POINTS)
+            if (grid.where(*self.conditions) & ~grid.where(condition)).any():
+                self.conditions.append(condition)
 
     def counterexample(self, a: Extent, b: Extent) -> dict[str, int] | None:
         """Allowed sizes at which `a` and `b` differ: the usual ones, or with one at its least.

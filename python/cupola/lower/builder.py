@@ -8,7 +8,7 @@ import torch
 
 from cupola import _core
 from cupola.base.float8 import FLOAT8
-from cupola.base.formula import Extent
+from cupola.base.formula import Extent, Formula, from_extent, same
 from cupola.errors import UnsupportedError
 from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, broadcast_shapes
 from cupola.options import TF32
@@ -44,6 +44,7 @@ class Builder:
         may_count: Whether the graph may have sizes that depend on data.
         counts: Those sizes.
         assertions: Booleans that a call must find true, each by its message.
+        conditions: What the lowerings need of the other sizes, which export may not have checked.
         code: The machine code that the graph's launches name.
         true_positions: Those of each mask that has been counted, by the mask's value.
         permuted: The values that follow from a `permute`, as a convolution's result does.
@@ -59,6 +60,7 @@ class Builder:
         self.may_count = may_count
         self.counts: list[_core.Size] = []
         self.assertions: dict[str, Tensor] = {}
+        self.conditions: list[Formula] = []
         self.true_positions: dict[int, Tensor] = {}
         self.code: dict[str, bytes] = {}
         self.permuted: set[int] = set()
@@ -132,9 +134,15 @@ class Builder:
         return any(size.depends_on(count) for size in symbolic for count in self.counts)
 
     def require_equal(self, a: Extent, b: Extent) -> None:
-        """Export has checked all sizes but those that are counted."""
         if self.is_counted(a - b):
             self._require(self.literal(a - b, torch.int64).eq(0), "sizes that do not match")
+        elif not same(a, b):
+            self.conditions.append(["Equality", from_extent(a), from_extent(b)])
+
+    def require_at_most(self, a: Extent, b: Extent) -> None:
+        """Counts are padded to their bounds, so nothing is read past one."""
+        if not self.is_counted(a, b) and not _core.Size.is_less(a, b + 1):
+            self.conditions.append(["LessThan", from_extent(a), from_extent(b)])
 
     def require_some(self, size: Extent) -> None:
         if self.is_counted(size):

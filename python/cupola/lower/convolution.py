@@ -63,6 +63,9 @@ def convolution(
         raise UnsupportedError("a convolution of integers")
     if not isinstance(groups, int):
         raise UnsupportedError("a dynamic number of groups")
+    channels = x.shape[1 - weight.rank], *weight.shape[:2]
+    if groups > 1 and not all(isinstance(size, int) for size in channels):
+        raise UnsupportedError("groups with a dynamic number of channels")
     geometry = [per_axis(part, weight.rank - 2) for part in (strides, padding, dilations, extra)]
     if not all(isinstance(size, int) for size in itertools.chain(*geometry)):
         raise UnsupportedError("a dynamic stride, padding or dilation")

@@ -57,7 +57,7 @@ def contract(a: Tensor, b: Tensor, tf32: bool | None = None) -> Tensor:
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a = a.broadcast([*batch, *a.shape[-2:]])
         b = b.broadcast([*batch, *b.shape[-2:]])
-    b = b.reshape([*b.shape[:-1], a.shape[-1]])
+    b = b.respell([*b.shape[:-1], a.shape[-1]])
     if tf32 is None:
         tf32 = a.dtype == torch.float32 and a.builder.tf32.matmul
     return a.builder.add("matmul", [a, b], tf32=int(tf32))

@@ -10,6 +10,7 @@ from torch import fx
 
 from cupola import _core
 from cupola.base import formula, memory
+from cupola.base.formula import Formula
 from cupola.base.torch_private import OpOverload, schema_of
 from cupola.capture.origin import module_path, op_name, place, source_line
 from cupola.capture.sizes import RangeError, Sizes
@@ -49,7 +50,8 @@ class Lowered:
     """A part as a graph, with the names of its weights and the dtypes that it computes in.
 
     If there are `obstacles`, which give the reason for each node that the engine cannot compute or
-    hold, the graph is of no use. One that `counts` sizes may have `assertions` about them.
+    hold, the graph is of no use. One that `counts` sizes may have `assertions` about them. It would
+    read past its tensors at sizes that break its `conditions`.
     """
 
     graph: _core.Graph
@@ -58,6 +60,7 @@ class Lowered:
     obstacles: dict[fx.Node, str]
     counts: bool
     assertions: list[str]
+    conditions: list[Formula]
     code: dict[str, bytes]
 
 
@@ -132,6 +135,7 @@ class _Walk:
             self._obstacles,
             counts,
             assertions,
+            builder.conditions,
             builder.code,
         )
 
@@ -153,8 +157,11 @@ class _Walk:
 
     def _visit(self, node: fx.Node) -> None:
         self._builder.set_origin(module_path(node), source_line(node))
+        known = len(conditions := self._builder.conditions)
         try:
             self._values[node] = self._lower(node)
+            if not all(formula.evaluate(each, self._sizes.usual) for each in conditions[known:]):
+                raise UnsupportedError("dynamic sizes that differ in the examples")
         except InputError as reason:
             raise InputError(f"{op_name(node)} at {place(node)} {reason}") from None
         except Error as reason:

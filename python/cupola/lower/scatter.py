@@ -133,6 +133,9 @@ def slice_scatter(
 def diagonal_scatter(
     out: Result, x: Tensor, source: Tensor, offset: int, rows: int, columns: int
 ) -> Tensor:
+    kept = [x.shape[axis] for axis in range(x.rank) if axis not in x.axes([rows, columns])]
+    length = Size.min(x.shape[rows] - max(-offset, 0), x.shape[columns] - max(offset, 0))
+    source = source.respell([*kept, Size.max(length, 0)])
     others = (x.builder.iota(source.shape, axis) for axis in range(source.rank))
     step = x.builder.iota(source.shape, -1)
     diagonal = {x.axis(rows): step + max(-offset, 0), x.axis(columns): step + max(offset, 0)}

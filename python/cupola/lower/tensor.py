@@ -77,8 +77,15 @@ class Tensor:
     def reshape(self, shape: Shape) -> Tensor:
         if same_shape(shape, self.shape):
             return self
-        if self.builder.counts:
-            self.builder.require_equal(product(self.shape), product(shape))
+        self.builder.require_equal(product(self.shape), product(shape))
+        return self.unary("reshape", shape=list(shape))
+
+    def respell(self, shape: Shape) -> Tensor:
+        """With the same sizes, spelled as given. Leading axes of size 1 may be added."""
+        if same_shape(shape, self.shape):
+            return self
+        for ours, theirs in zip(reversed(self.shape), reversed(shape), strict=False):
+            self.builder.require_equal(ours, theirs)
         return self.unary("reshape", shape=list(shape))
 
     def unsqueeze(self, axis: int) -> Tensor:
@@ -115,12 +122,16 @@ class Tensor:
     def broadcast(self, shape: Shape) -> Tensor:
         """Adds leading axes as needed. Sizes other than 1 must be equal, however spelled."""
         own = [1] * (len(shape) - self.rank) + list(self.shape)
-        x = self.reshape([1 if same(a, 1) else b for a, b in zip(own, shape, strict=True)])
+        x = self.respell([1 if same(a, 1) else b for a, b in zip(own, shape, strict=True)])
         return x if same_shape(shape, x.shape) else x.unary("broadcast", shape=list(shape))
 
     def slice(self, axis: int, start: Extent, length: Extent, step: int = 1) -> Tensor:
         if same(start, 0) and step == 1 and same(length, self.shape[axis]):
             return self
+        end = start + (length - 1) * step
+        low, high = (start, end) if step > 0 else (end, start)
+        for excess in (-1 * low, high + 1 - self.shape[axis]):
+            self.builder.require_at_most(Size.min(length, excess), 0)
         return self.unary(
             "slice",
             shape=replaced(self.shape, axis, length),
@@ -284,7 +295,7 @@ class Tensor:
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The other axes must be equal, however spelled."""
     first = parts[0]
-    parts = [part.reshape(replaced(first.shape, axis, part.shape[axis])) for part in parts]
+    parts = [part.respell(replaced(first.shape, axis, part.shape[axis])) for part in parts]
     return first.builder.add("concat", parts, axis=first.axis(axis)) if parts[1:] else first
 
 
