@@ -394,3 +394,26 @@ def test_many_sizes_that_vary_apart(device):
         assert_matches(
             compiled, model, [torch.randn(rows + i, 1 + i, device=device) for i in range(8)]
         )
+
+
+READERS = {
+    "a pointwise op": lambda y: y * 2,
+    "a layer": lambda y: F.linear(y, torch.eye(4)),
+    "a write through contiguous": lambda y: y.contiguous().mul_(2),
+    "a write through reshape": lambda y: y.reshape(-1).mul_(2),
+    "a write through to": lambda y: y.to(memory_format=torch.contiguous_format).mul_(2),
+    "a question": lambda y: y + y.is_contiguous(),
+}
+
+
+@pytest.mark.parametrize("usual", [8, 10])
+@pytest.mark.parametrize("name", READERS)
+def test_a_slice_that_is_whole_at_some_sizes(name, usual):
+    """Only there is it contiguous, which must not make the two lengths one size."""
+    model = Function(lambda x, whole: READERS[name](whole[:, : x.shape[1]]) + 0)
+    specs = [ranged((2, 2, 4), (2, length, 4), (2, 16, 4)) for length in (8, usual)]
+    compiled = build(model, specs)
+    for part, whole in ((8, 8), (5, 9), (9, 9), (9, 5)):
+        x, ours = torch.randn(2, part, 4), torch.randn(2, whole, 4)
+        theirs = ours.clone()
+        torch.testing.assert_close((compiled(x, ours), ours), (model(x, theirs), theirs))

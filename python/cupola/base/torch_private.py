@@ -284,6 +284,13 @@ def fake_ops_run_by(call: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+def layouts_noted_by(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Wraps the function with which export notes each result's layout, for its `tensor_meta`."""
+    from torch.fx.experimental import proxy_tensor
+
+    return patched(proxy_tensor, "_extract_tensor_metadata", wrap)
+
+
 def respell(size: Any, expression: Any) -> None:
     """Gives a new symbolic number another expression with the same value."""
     size.node._expr = expression

@@ -55,6 +55,15 @@ class _Tensor:
     shapers: frozenset[int]
 
 
+@dataclass(frozen=True)
+class Request:
+    """For a tensor's elements in some shape, and perhaps in some memory format."""
+
+    operand: torch.Tensor
+    shape: Sequence[Any]
+    memory_format: torch.memory_format | None
+
+
 class Aliasing:
     """Of a graph that still has its writes in place.
 
@@ -86,10 +95,14 @@ class Aliasing:
         found = (x for node, x in self._tensors.items() if storage_of(node) in storages)
         return set().union(*(each.shapers for each in found))
 
-    def conditions(self, hints: dict[Any, int]) -> list[Any]:
-        """What the dynamic sizes must meet for each copy that matters to stay one."""
-        copies = [_is_copy(node, hints) for node in self._decisive]
-        return [each for each in copies if each.free_symbols and each.subs(hints)]
+    def conditions(self, hints: dict[Any, int], unrecorded: Iterable[Request] = ()) -> list[Any]:
+        """What the dynamic sizes must meet for each copy or view that matters to stay one."""
+        recorded = (
+            Request(node.all_input_nodes[0].meta["val"], node.meta["val"].shape, _format(node))
+            for node in self._decisive
+        )
+        copies = (_is_copy(each, hints) for each in (*recorded, *unrecorded))
+        return [x if x.subs(hints) else sympy.Not(x) for x in copies if x.free_symbols]
 
     def _walk(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
@@ -197,17 +210,16 @@ def _may_be_its_operand(node: fx.Node) -> bool:
     return _format(node) is not None and str(result.stride()) == str(operand.stride())
 
 
-def _is_copy(node: fx.Node, hints: dict[Any, int]) -> Any:
+def _is_copy(request: Request, hints: dict[Any, int]) -> Any:
     """The condition under which eager copies: two axes that must merge are not packed together."""
-    operand = node.all_input_nodes[0].meta["val"]
     sizes, strides, shape = (
         [getattr(getattr(x, "node", None), "expr", x) for x in numbers]
-        for numbers in (operand.shape, operand.stride(), node.meta["val"].shape)
+        for numbers in (request.operand.shape, request.operand.stride(), request.shape)
     )
     cuts = [math.prod(shape[:end]) for end in range(1, len(shape))]
-    if memory_format := _format(node):
+    if request.memory_format:
         order = list(range(len(sizes)))
-        if memory_format != torch.contiguous_format:
+        if request.memory_format != torch.contiguous_format:
             order = [0, *order[2:], 1]
         # One more axis, innermost and packed, makes the last one's stride count.
         sizes, strides, cuts = (

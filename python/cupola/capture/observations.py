@@ -5,7 +5,7 @@ Nor does export record a `contiguous()` that had nothing to do.
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from cupola.base import torch_private
 from cupola.base.patch import patched
 from cupola.base.torch_private import FakeTensor, version_of
+from cupola.capture.aliasing import Request
 from cupola.capture.effects import storage_key
 from cupola.capture.snapshot import is_models_frame
 
@@ -28,11 +29,15 @@ class Observations:
     """
 
     stride_tests: dict[Hashable, torch.Tensor] = field(default_factory=dict)
-    _uncopied: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    _uncopied: list[tuple[Request, int]] = field(default_factory=list)
 
-    def written_uncopied(self) -> set[Hashable]:
-        """The storages that `contiguous()` handed back as they were, and that then changed."""
-        return {storage_key(x) for x, version in self._uncopied if _version(x) != version}
+    def uncopied(self, written: Container[Hashable]) -> list[Request]:
+        """The calls of `contiguous()` that handed back a tensor which then changed.
+
+        `written` has the storages that the trace writes to at any time.
+        """
+        changed = (x for x, version in self._uncopied if _version(x.operand) != version)
+        return [each for each in changed if storage_key(each.operand) in written]
 
 
 @contextmanager
@@ -51,10 +56,10 @@ def observed() -> Iterator[Observations]:
         return ask
 
     def conversion(original: Callable[..., Any]) -> Callable[..., Any]:
-        def contiguous(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
+        def contiguous(self: torch.Tensor, memory_format: Any = torch.contiguous_format) -> Any:
+            result = original(self, memory_format=memory_format)
             if result is self and torch_private.get_proxy_mode():
-                found._uncopied.append((self, _version(self)))
+                found._uncopied.append((Request(self, self.shape, memory_format), _version(self)))
             return result
 
         return contiguous

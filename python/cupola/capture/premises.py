@@ -80,7 +80,9 @@ def establish(
     model: nn.Module, trace: Trace, arguments: Arguments, pinned: set[int], declared: Declared
 ) -> None:
     """Traces the model again wherever there is cause, and notes the outcome in the program."""
-    conditions = Aliasing(trace.program.graph, trace.inputs).conditions(hints_of(trace.inputs))
+    aliasing = Aliasing(trace.program.graph, trace.inputs)
+    uncopied = trace.observations.uncopied(aliasing.written)
+    conditions = aliasing.conditions(hints_of(trace.inputs), uncopied)
     trace.program.graph_module.meta[_KEY] = Premises(
         declared.domain.ranges_for(shapes_of(node.meta["val"] for node in trace.inputs)),
         list(map(formula.from_sympy, conditions)),

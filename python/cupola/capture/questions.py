@@ -8,7 +8,7 @@ take every size for at least 2. Here the traced sizes give the answer, and sizes
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -51,11 +51,12 @@ class OpCall:
     """An op that works out its results' types.
 
     If it `has_asked`, or an op within it has, its `arguments` and `results` are noted at its end.
-    It has no results if it raises.
+    It has no results if it raises. It holds its `operands` themselves only while it runs.
     """
 
     op: Any
     caller: "OpCall | None"
+    operands: Any
     has_asked: bool = False
     arguments: Any = None
     results: list[Any] | None = None
@@ -115,7 +116,7 @@ class Questions:
         else:
             condition = sympy.Eq(expression, answer, evaluate=False)
         self.note(condition, is_models, None if is_truth else _models_line())
-        return None if _is_plain_equality(condition) else answer
+        return None if _is_plain_equality(condition) and not _is_of_strides(condition) else answer
 
 
 class _Now(threading.local):
@@ -203,14 +204,14 @@ def _idle(is_idle: bool = True) -> Iterator[None]:
 @contextmanager
 def _calls_noted() -> Iterator[None]:
     def call(run: Callable[[], Any], op: Any, args: Any, kwargs: Any) -> Any:
-        _now.call = current = OpCall(op, _now.call)
+        _now.call = current = OpCall(op, _now.call, (args, kwargs))
         try:
             result = run()
             if current.has_asked:
                 current.results = pytree.tree_leaves(_types_of(result))
             return result
         finally:
-            _now.call = current.caller
+            _now.call, current.operands = current.caller, None
             if current.has_asked:
                 current.arguments = _types_of((args, dict(kwargs)))
                 if current.caller:
@@ -219,6 +220,7 @@ def _calls_noted() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch_private.fake_ops_run_by(call))
         stack.enter_context(patched(FakeTensor, "contiguous", _idle()))  # `aliasing` sees to it.
+        stack.enter_context(torch_private.layouts_noted_by(_idle()))
         yield
 
 
@@ -246,6 +248,19 @@ def _models_line() -> str:
 def _negated(condition: Any) -> Any:
     """`sympy.Not` would try to decide it again."""
     return condition.negated if condition.is_Relational else sympy.Not(condition)
+
+
+def _is_of_strides(condition: Any) -> bool:
+    """Whether an op asks of a size that it sees only in strides, as it may of `x[:, :n]`."""
+    leaves = pytree.tree_leaves(_types_of(_now.call.operands)) if _now.call else ()
+    tensors = [each for each in leaves if isinstance(each, TensorType)]
+    in_shapes = _symbols_in(size for each in tensors for size in each.shape)
+    in_strides = _symbols_in(stride for each in tensors for stride in each.strides or ())
+    return bool(condition.free_symbols & (in_strides - in_shapes))
+
+
+def _symbols_in(sizes: Iterable[Any]) -> set[Any]:
+    return set().union(*(x.node.expr.free_symbols for x in sizes if isinstance(x, torch.SymInt)))
 
 
 def _is_plain_equality(condition: Any) -> bool:

@@ -8,6 +8,7 @@ from cupola.base import layout
 from cupola.base.layout import Layout
 from cupola.capture import equivalence
 from cupola.capture.aliasing import Aliasing
+from cupola.capture.effects import storage_key
 from cupola.capture.inputs import Arguments
 from cupola.capture.tracing import Trace, try_trace
 
@@ -17,7 +18,9 @@ def pinned(model: nn.Module, first: Trace, arguments: Arguments) -> set[int]:
     aliasing, seen = Aliasing(first.program.graph, first.inputs), first.observations
     found = set(aliasing.pinned)
     asked = aliasing.shapers_of(set(seen.stride_tests))
-    uncopied = aliasing.shapers_of(seen.written_uncopied() & aliasing.written)
+    uncopied = aliasing.shapers_of(
+        {storage_key(x.operand) for x in seen.uncopied(aliasing.written)}
+    )
     doubtful = (aliasing.suspects | uncopied | asked) - found
     doubtful = {index for index in doubtful if first.call.tensors[index].numel() > 1}
     for layouts in _other_layouts(first, doubtful):
