@@ -85,6 +85,20 @@ def test_it_takes_transformers_arguments(name, options, device):
     assert_same(model, fast, prompts(model, 6, 3), **options)
 
 
+def test_a_model_that_could_read_images_generates_from_text():
+    model, fast = compiled("gemma3_with_vision", "cpu")
+    assert_same(model, fast, prompts(model, 9, 2))
+    with pytest.raises(cupola.UnsupportedError, match="cannot serve"):
+        fast.generate(**prompts(model, 3), pixel_values=torch.randn(1, 3, 4, 4), max_new_tokens=2)
+
+
+def test_a_window_that_only_the_cache_keeps_to_limits_the_length():
+    model = tiny("windowed_by_its_cache")
+    with pytest.raises(cupola.UnsupportedError, match="max_length=90"):
+        cupola.compile(model, LIMITS)
+    assert_same(model, build(model, cupola.Generation(max_length=90)), prompts(model, 78))
+
+
 def test_guessed_tokens_are_checked_and_taken_back(device):
     model, fast = compiled("llama", device)
     request = {"input_ids": torch.tensor([[5, 6, 7, 5, 6, 7, 5, 6]], device=device)}
@@ -250,12 +264,34 @@ def test_transformers_compiles_its_own_step_with_the_back_end(device, monkeypatc
     assert torch.equal(tokens, model.generate(**request))
 
 
-def test_a_pipeline_takes_it(device):
+def tokenizer_of(words):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0")
+    tokenizer = Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, words[3]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=words[0])
+
+
+def test_it_stops_at_a_string():
+    model, fast = compiled("llama", "cpu")
+    words = [f"w{i}x" for i in range(VOCABULARY - 1)] + ["abcdef"]  # transformers needs the last.
+    request = prompts(model, 3) | {"max_new_tokens": 12, "tokenizer": tokenizer_of(words)}
+    fifth = words[model.generate(**request)[0, 7]]
+    tokens = fast.generate(**request, stop_strings=fifth)
+    assert torch.equal(tokens, model.generate(**request, stop_strings=fifth))
+    assert tokens.shape[1] <= 8
+
+
+def test_it_drafts_for_another_model():
+    (model, fast), other = compiled("llama", "cpu"), tiny("llama", seed=1)
+    for target in (model, other):
+        request = prompts(target, 5) | {"max_new_tokens": 9}
+        expected = target.generate(**request)
+        assert torch.equal(target.generate(**request, assistant_model=fast), expected)
+
+
+def test_a_pipeline_takes_it(device):
+    tokenizer = tokenizer_of(list(map(str, range(VOCABULARY))))
     model, fast = compiled("llama", device)
     pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=device)
     expected = pipe("5 9 11", max_new_tokens=6, do_sample=False)

@@ -24,6 +24,14 @@ _SPARSE = {
     "moe_intermediate_size": 24,
     "num_hidden_layers": 1,
 }
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
 _WHISPER = {
     **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
     **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
@@ -51,6 +59,14 @@ _CONFIGS = {
         {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2},
     ),
     "whisper": ("WhisperForConditionalGeneration", _WHISPER),
+    "gemma3_with_vision": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": _DECODER | _WINDOWED | {"vocab_size": VOCABULARY},
+            "vision_config": _VISION,
+            "mm_tokens_per_image": 1,
+        },
+    ),
     "gpt_neo": (
         "GPTNeoForCausalLM",
         {
@@ -60,6 +76,7 @@ _CONFIGS = {
             "window_size": 50,
         },
     ),
+    "windowed_by_its_cache": ("LlamaForCausalLM", _DECODER | {"sliding_window": 90}),
     "mamba": ("MambaForCausalLM", {"hidden_size": 8, "num_hidden_layers": 1}),
 }
 

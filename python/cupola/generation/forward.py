@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +13,10 @@ from cupola.generation import caches
 from cupola.generation.decoding import Decoding, Layout
 from cupola.module import CompiledModule
 
-_WITHOUT_EFFECT = ("return_dict", "use_cache", "logits_to_keep", *caches.KEYWORDS)
+_WITHOUT_EFFECT = (
+    *("return_dict", "use_cache", "logits_to_keep", *caches.KEYWORDS),
+    *("tokenizer", "assistant_tokenizer"),  # generate() uses these, and then passes them on.
+)
 
 
 @dataclass
@@ -118,10 +121,16 @@ def cache_in(given: Mapping[str, Any]) -> Any:
     return next((given[name] for name in caches.KEYWORDS if given.get(name) is not None), None)
 
 
+def refuse(what: str, /, *_: object, **__: object) -> NoReturn:
+    raise UnsupportedError(
+        "a model that is compiled for generation takes tokens and gives logits, so it cannot serve "
+        f"{what}: use the original model for that"
+    )
+
+
 def _refuse_others(given: Mapping[str, Any], *taken: str) -> None:
     for name, value in given.items():
-        if not (value is None or value is False or name in taken or name in _WITHOUT_EFFECT):
-            raise UnsupportedError(
-                "a model that is compiled for generation takes tokens and gives logits, so it "
-                f"cannot serve '{name}': use the original model for that"
-            )
+        # A model that could also read images is given an empty dict of them.
+        is_absent = value is None or value is False or (isinstance(value, dict) and not value)
+        if not (is_absent or name in taken or name in _WITHOUT_EFFECT):
+            refuse(f"'{name}'")

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from cupola import _core
 from cupola.base import locks
@@ -115,7 +116,9 @@ class CompiledGenerator(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         """A submodule or a tensor of the shell has no weights in it, so is not shown."""
-        if "_shell" in vars(self) and not name.startswith(("_", "save_", "push_")):
+        # The generate() of a model that this one assists calls its private methods too.
+        is_shown = name in vars(GenerationMixin) or not name.startswith(("_", "save_", "push_"))
+        if "_shell" in vars(self) and is_shown:
             value = getattr(self._shell, name, self)
             if not isinstance(value, nn.Module | torch.Tensor):
                 return value

@@ -14,13 +14,16 @@ from transformers import GenerationMixin
 from cupola.base import transformers_private
 from cupola.base.transformers_private import BETWEEN_STEPS, SAMPLE
 from cupola.generation import choice, loop
-from cupola.generation.forward import Forward, cache_in
+from cupola.generation.forward import Forward, cache_in, refuse
 
 
 def shell_of(cls: Any, config: Any, forward: Forward) -> Any:
     transformers_private.use_plain_attention(config)  # Any other may need a package.
     with torch.device("meta"):
         shell = cls(config).eval()
+    for name, module in shell.named_modules():
+        if not any(module.children()):  # generate() may call one itself, as to encode an image.
+            module.forward = functools.partial(refuse, f"a call of '{name}'")
     # A model that has its own of these does more between two steps than `loop` would.
     names = (SAMPLE, *BETWEEN_STEPS)
     has_usual_steps = all(getattr(cls, x) is getattr(GenerationMixin, x) for x in names)
