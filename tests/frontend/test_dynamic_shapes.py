@@ -135,6 +135,16 @@ def test_a_split_of_an_axis_with_no_end_keeps_its_number_of_pieces():
         compiled(torch.randn(6, 2))
 
 
+def test_verify_keeps_clear_of_sizes_at_which_a_shape_has_no_value():
+    def function(x, rows):
+        x = x.view(rows.shape[0], -1)
+        return (x * 2).view(-1, x.shape[1]) + 1
+
+    model, inputs = Function(function), [torch.randn(12), torch.randn(3)]
+    compiled = build(model, inputs, dynamic_shapes=[({0: Dim.AUTO},) * 2], verify=True)
+    assert_matches(compiled, model, [torch.randn(20), torch.randn(4)])
+
+
 def test_range_of_one_to_two():
     model = nn.Linear(4, 3)
     compiled = build(model, [ranged((1, 4), (1, 4), (2, 4))])

@@ -44,7 +44,7 @@ def _affordable(prepared: Prepared, corner: Sizes) -> Sizes:
         most_elements = torch.cuda.mem_get_info(device)[0] / 64  # Room for 16 in float32.
     sizes = usual | corner
     while growing := [name for name in corner if sizes[name] > usual[name]]:
-        work = list(_work(prepared, sizes))
+        work = list(_work(prepared, _allowed(prepared, sizes)))  # At others, a divisor may be 0.
         if sum(work) <= most_work and max(work, default=0) <= most_elements:
             break
         sizes |= {name: max(usual[name], sizes[name] * 5 // 6) for name in growing}
