@@ -7,7 +7,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import Function, assert_matches, build
+from support.harness import Function, Parts, assert_matches, build
 from torch import nn
 from torch.export import Dim
 
@@ -135,14 +135,24 @@ def test_a_split_of_an_axis_with_no_end_keeps_its_number_of_pieces():
         compiled(torch.randn(6, 2))
 
 
-def test_verify_keeps_clear_of_sizes_at_which_a_shape_has_no_value():
-    def function(x, rows):
-        x = x.view(rows.shape[0], -1)
-        return (x * 2).view(-1, x.shape[1]) + 1
-
-    model, inputs = Function(function), [torch.randn(12), torch.randn(3)]
+def test_sizes_at_which_a_shape_divides_by_zero():
+    model = Function(lambda x, columns: x.view(x.shape[0] // columns.shape[0], -1) + 1)
+    inputs = [torch.randn(12), torch.randn(3)]
     compiled = build(model, inputs, dynamic_shapes=[({0: Dim.AUTO},) * 2], verify=True)
     assert_matches(compiled, model, [torch.randn(20), torch.randn(4)])
+    with pytest.raises(cupola.InputError):
+        compiled(torch.randn(3), torch.randn(4))
+
+
+def test_channels_that_are_constant_only_under_a_guard():
+    def space_to_depth(m, x):
+        batch, channels, length = x.shape
+        x = x.view(batch, channels, length // 4, -1).transpose(2, 3)
+        return m.conv(x.reshape(batch, -1, length // 4))
+
+    model = Parts(space_to_depth, conv=nn.Conv1d(12, 8, 3))
+    compiled = build(model, [torch.randn(2, 3, 32)], dynamic_shapes=[({2: Dim.AUTO},)])
+    assert_matches(compiled, model, [torch.randn(2, 3, 44)])
 
 
 def test_range_of_one_to_two():

@@ -8,7 +8,7 @@ while lowering.
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -133,6 +133,14 @@ def evaluate(
     function = functions.get(name := str(formula[0])) or _OPERATORS[name][1]
     operands = [evaluate(each, bindings, functions) for each in formula[1:]]
     return functools.reduce(function, operands) if operands[1:] else function(*operands)
+
+
+def all_hold(conditions: Iterable[Formula], sizes: Mapping[str, int]) -> bool:
+    """One that divides by zero does not, as the model would fail there."""
+    try:
+        return all(evaluate(each, sizes) for each in conditions)
+    except ZeroDivisionError:
+        return False
 
 
 def substitute(formula: Formula, replacements: Mapping[str, Formula]) -> Formula:

@@ -39,7 +39,7 @@ class Domain:
         point = self.point_of(shapes)
         conditions = [*self._bounds(), *self.conditions]
         fits = self.shapes_at(point) == [list(shape) for shape in shapes]
-        return fits and all(formula.evaluate(each, point) for each in conditions)
+        return fits and formula.all_hold(conditions, point)
 
     def relates_inputs(self, condition: Formula) -> bool:
         """Whether it says that sizes of several inputs differ, or how."""

@@ -82,7 +82,7 @@ class Sizes:
         """
         corners = [self.usual | {name: low} for name, (low, _) in self.ranges.items()]
         for sizes in (self.usual, *corners):
-            allowed = all(formula.evaluate(condition, sizes) for condition in self.conditions)
+            allowed = formula.all_hold(self.conditions, sizes)
             difference = a - b
             if allowed and (
                 difference if isinstance(difference, int) else difference.evaluate(sizes)

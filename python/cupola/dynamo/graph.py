@@ -150,8 +150,8 @@ class _Variant:
             sizes = solve_sizes(self._interface, self._binder, self._home, *types) if types else {}
         except InputError:
             return False
-        conditions = (formula.evaluate(each, sizes) for each in self._interface.conditions)
-        return all(conditions) and self._roles.constants(arguments) == self._constants
+        is_allowed = formula.all_hold(self._interface.conditions, sizes)
+        return is_allowed and self._roles.constants(arguments) == self._constants
 
     def run(self, arguments: Sequence[Any]) -> Any:
         run, pack = self._instances.engine_for(arguments)

@@ -63,8 +63,7 @@ def convolution(
         raise UnsupportedError("a convolution of integers")
     if not isinstance(groups, int):
         raise UnsupportedError("a dynamic number of groups")
-    channels = x.shape[1 - weight.rank], *weight.shape[:2]
-    if groups > 1 and not all(isinstance(size, int) for size in channels):
+    if groups > 1 and not all(isinstance(size, int) for size in weight.shape[:2]):
         raise UnsupportedError("groups with a dynamic number of channels")
     geometry = [per_axis(part, weight.rank - 2) for part in (strides, padding, dilations, extra)]
     if not all(isinstance(size, int) for size in itertools.chain(*geometry)):
@@ -86,6 +85,8 @@ def _convolve(
     padding: Sequence[int],
     dilations: Sequence[int],
 ) -> Tensor:
+    if not x.builder.is_counted(x.shape[-1]):
+        x = x.respell([*x.shape[:-1], weight.shape[-1] * groups])
     result = x.builder.add(
         "convolution",
         [x, weight],

@@ -160,7 +160,7 @@ class _Walk:
         known = len(conditions := self._builder.conditions)
         try:
             self._values[node] = self._lower(node)
-            if not all(formula.evaluate(each, self._sizes.usual) for each in conditions[known:]):
+            if not formula.all_hold(conditions[known:], self._sizes.usual):
                 raise UnsupportedError("dynamic sizes that differ in the examples")
         except InputError as reason:
             raise InputError(f"{op_name(node)} at {place(node)} {reason}") from None

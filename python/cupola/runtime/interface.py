@@ -117,7 +117,7 @@ class Interface:
             for index, (case, binder) in enumerate(zip(self.cases, binders, strict=True)):
                 with contextlib.suppress(InputError):
                     sizes = case.bind(binder, shapes)
-                    if all(formula.evaluate(each, sizes) for each in case.conditions):
+                    if formula.all_hold(case.conditions, sizes):
                         return index, sizes
             declared.bind(shapes)  # It says more, if they are outside the ranges.
             pairs = zip(self.signature.input_names(), shapes, strict=True)
@@ -145,7 +145,7 @@ class Interface:
         @functools.lru_cache(maxsize=256)
         def solve(*shapes: Sequence[int]) -> tuple[dict[str, int], "Formula | None"]:
             sizes = self.bind(binder, shapes)
-            unmet = (each for each in self.conditions if not formula.evaluate(each, sizes))
+            unmet = (each for each in self.conditions if not formula.all_hold([each], sizes))
             return sizes, next(unmet, None)
 
         def run(*tensors: Any) -> tuple[Sequence[Any], dict[str, int]]:

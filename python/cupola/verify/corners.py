@@ -69,11 +69,11 @@ def _work(prepared: Prepared, sizes: Sizes) -> Iterator[float]:
 def _allowed(prepared: Prepared, wanted: Sizes) -> Sizes:
     """Moves each size from its usual value as near to `wanted` as the conditions let it."""
     sizes, conditions = dict(prepared.sizes.usual), prepared.sizes.conditions
-    if all(formula.evaluate(each, wanted) for each in conditions):  # Some can only move together.
+    if formula.all_hold(conditions, wanted):  # Some can only move together.
         return wanted
     for name, end in wanted.items():
         for size in range(end, sizes[name], 1 if end < sizes[name] else -1)[:_MOST_STEPS]:
-            if all(formula.evaluate(each, sizes | {name: size}) for each in conditions):
+            if formula.all_hold(conditions, sizes | {name: size}):
                 sizes[name] = size
                 break
     return sizes
