@@ -3,6 +3,7 @@
 A group's heads share a block, blocks split the keys, and hidden stretches of a cache are not read.
 """
 
+import json
 import math
 import os
 import random
@@ -48,6 +49,19 @@ def test_a_cache_of_unbounded_length_compiles(dtype):
     inputs = place(inputs, "cpu", dtype)
     compiled = build(Function(grouped), inputs, target="sm_80", dynamic_shapes=shapes)
     assert ("merge",) in [kernel.ops for kernel in compiled.report.kernels]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_a_cache_that_may_grow_is_read_through_a_ring(target, tried, tmp_path):
+    inputs = (*operands(1, 512, 64, batch=1, heads=32, groups=8), stretches((0, 9), keys=512))
+    keys = Dim("keys", max=32768)
+    shapes = ((None, {2: keys}, {2: keys}, {3: keys}),)
+    inputs = place(inputs, "cpu", torch.bfloat16)
+    build(Function(grouped), inputs, target=target, dynamic_shapes=shapes)
+    logs = (json.loads(path.read_text()) for path in (tmp_path / "dump").glob("*.estimates.json"))
+    tilings = [each["config"] for log in logs for each in log["candidates"]]
+    on_tensor_cores = [tiling for tiling in tilings if tiling.get("form") == "mma"]
+    assert on_tensor_cores and all(t["split"] > 1 and t["stages"] > 1 for t in on_tensor_cores)
 
 
 def test_a_long_prompt_does_not_multiply_the_partial_results():

@@ -258,13 +258,18 @@ struct Work {
     return is_hidden ? hidden : fma(product, scale, bias);
   }
 
+  template <class Element>
+  CUPOLA_DEVICE const Element* mask_at(const Mask<Element>& mask, int row, Index key) const {
+    row = min(row, rows - 1);
+    return mask.data + batch * mask.batch_stride + head_of(row) * mask.head_stride +
+           query_of(row) * mask.query_stride + key * mask.key_stride;
+  }
+
   /// A row's mask or bias from key `offset` of the tile that starts at `key`: as many elements as
   /// fill an Into. Past the last key they are zeros.
   template <class Into, class Element>
   CUPOLA_DEVICE Into load_mask(const Mask<Element>& mask, int row, Index key, int offset) const {
-    row = min(row, rows - 1);
-    const auto* start = mask.data + batch * mask.batch_stride + head_of(row) * mask.head_stride +
-                        query_of(row) * mask.query_stride + key * mask.key_stride;
+    const Element* start = mask_at(mask, row, key);
     if (offset >= keys_from(key)) return {};
     return *reinterpret_cast<const Into*>(start + offset * mask.key_stride);
   }

@@ -83,22 +83,21 @@ class KeyTiles {
     const Mask<bool>& mask = work_.arguments.mask;
     const int alike = mask.head_stride == 0 ? Config::kPacked : 1;
     const int rows = Config::kMaskVaries ? work_.rows + alike - 1 : 1;
+    // Loads past the last key repeat it. Behind branches, each would wait for the one before.
+    const int last = static_cast<int>(min(work_.keys - end_, Index{kScanned * stride()})) - 1;
     u32 shown = 0;
 #pragma unroll 1
     for (int row = 0; row < rows; row += alike) {
 #pragma unroll 1
       for (int offset = threadIdx.x; offset < kKeys; offset += Config::kThreads) {
-        u8 flags[kScanned];
+        const auto* line = reinterpret_cast<const u8*>(work_.mask_at(mask, row, end_));
 #pragma unroll
         for (int i = 0; i < kScanned; ++i) {
-          const Index key = end_ + i * stride();
-          flags[i] = key < work_.keys ? work_.template load_mask<u8>(mask, row, key, offset) : 0;
+          shown |= u32{line[min(offset + i * stride(), last) * mask.key_stride] != 0} << i;
         }
-#pragma unroll
-        for (int i = 0; i < kScanned; ++i) shown |= u32{flags[i] != 0} << i;
       }
     }
-    return shown;
+    return shown & ~0u >> (kScanned - 1 - last / stride());
   }
 
   CUPOLA_DEVICE u32 in_any_thread(u32 bits) const {

@@ -144,6 +144,18 @@ std::vector<AttentionTiling> split_keys(const std::vector<AttentionTiling>& tili
   return splits;
 }
 
+/// Leaves the rings that do least for each key, if they give a multiprocessor enough warps to hide
+/// that.
+void keep_widest(std::vector<AttentionTiling>& rings, int blocks) {
+  constexpr int kEnoughWarps = 8;
+  if (rings.empty()) return;
+  const int widest = std::ranges::max(rings, {}, &AttentionTiling::keys).keys;
+  const int most = std::ranges::max(rings, {}, &AttentionTiling::key_warps).key_warps;
+  const int warps = std::min(kEnoughWarps / blocks, most);
+  std::erase_if(rings,
+                [&](const AttentionTiling& t) { return t.keys < widest || t.key_warps < warps; });
+}
+
 /// The `rings` with their keys split among the blocks of a cluster. Its size is the same in every
 /// call, so it must suit the most sequences and the most keys that there may be. So few
 /// multiprocessors fall far behind the memory on a long cache.
@@ -259,9 +271,16 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
       shortlist(rings, 2, own, cost, proposals);
     }
     const auto unsplit = std::ssize(proposals);
-    for (int blocks : {1, 2})
-      shortlist(split_keys(rings, blocks, own, target), 2, own, cost, proposals);
-    for (int blocks = 1; blocks <= Sizes::kMostResident; ++blocks)
+    // What gains a little on a short cache would take many times too long once that has grown. Only
+    // split keys keep up then, and best in the widest rings.
+    const bool may_grow = sizes.most_keys >= kLongGrowth * sizes.keys;
+    for (int blocks : {1, 2}) {
+      std::vector splits = split_keys(rings, blocks, own, target);
+      if (may_grow) keep_widest(splits, blocks);
+      shortlist(splits, 2, own, cost, proposals);
+    }
+    const bool keeps_to_rings = may_grow && std::ssize(proposals) > unsplit;
+    for (int blocks = 1; blocks <= Sizes::kMostResident && !keeps_to_rings; ++blocks)
       shortlist(split_keys(whole, blocks, own, target), 2, own, cost, proposals);
     // The cost model does not know what a kernel fewer saves, so these go before the other splits.
     const auto unclustered = std::ssize(proposals);
@@ -271,8 +290,7 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
       each.microseconds =
           0.999 * std::ranges::min(splits, {}, &Proposal::microseconds).microseconds;
     }
-    // What gains a little on a short cache would take many times too long once that has grown.
-    if (sizes.most_keys >= kLongGrowth * sizes.keys && std::ssize(proposals) > unsplit) {
+    if (may_grow && std::ssize(proposals) > unsplit) {
       proposals.erase(proposals.begin() + 1, proposals.begin() + unsplit);
     }
   }
