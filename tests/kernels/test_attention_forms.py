@@ -125,6 +125,7 @@ class TestOnALargeGrid:
         query, key, value = operands(250, 500, 64, **MANY)
         key[0] *= torch.linspace(0.1, 12, 500)[:, None]
         query[1], key[1] = query[1].sign() * 2**12, (key[1] * 8).round() * 2**8
+        key[3, :, 300] *= 60  # By the peaks so far, its weights would overflow even float32.
         query[2, 0, 3, 5] = key[2, 1, 440, 0] = value[2, 2, 70, 9] = math.nan
         check(attend, (query, key, value), "cuda", torch.float16)
 

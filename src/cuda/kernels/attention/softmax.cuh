@@ -25,6 +25,9 @@ class Weigher {
   /// In the exponent: how far a score may be above the peak, and how large a peak may be for the
   /// rounding of its product with kToExponent not to matter.
   static constexpr f32 kHeadroom = 8, kLargestPeak = 1024;
+  /// Of a lane's weights in one row of a tile. Each then fits float16, and within the headroom they
+  /// cannot reach it.
+  static constexpr f32 kLargestTotal = 0x1p15;
 
   struct Math {
     static CUPOLA_DEVICE f32 exponential(f32 x) { return approximate_exp2(x * kToExponent); }
@@ -193,6 +196,7 @@ class Weigher {
       is_in_range &= fabs(offsets[r]) <= kLargestPeak;
     }
     has_risen_ = is_first || !__all_sync(~0u, is_in_range);
+    is_rising_ = has_risen_ && !is_first;
     if (has_risen_) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -213,8 +217,40 @@ class Weigher {
     }
   }
 
-  /// The same for weights that are rounded, once the rows have seen all the keys and summed their
-  /// lanes. The weights are counted in steps.
+  /// Gives a later tile's weights as fragments, with no search for its largest scores. False if a
+  /// peak may have to rise, and the scores must then go to weigh(). One that rose in the last tile
+  /// is likely to go on, as under a bias that grows along the keys.
+  template <class Atom, int kTiles>
+  CUPOLA_DEVICE bool weigh_by_old_peaks(const Accumulator (&scores)[kTiles],
+                                        FragmentA (&weights)[kTiles / 2]) {
+    static_assert(kRowTiles == 1);
+    if (is_rising_) return false;
+    f32 offsets[kRows], totals[kRows] = {-0.f, -0.f};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) offsets[r] = -kToExponent * rows[r].peak;
+#pragma unroll
+    for (int k = 0; k < kTiles / 2; ++k) {
+      Accumulator pair[2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int r = i / 2 % 2;
+        totals[r] += pair[i / 4].at[r][i % 2] =
+            approximate_exp2(fma(scores[2 * k + i / 4].at[r][i % 2], kToExponent, offsets[r]));
+      }
+      weights[k] = to_fragment<Atom>(pair);
+    }
+    bool is_in_range = true;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      is_in_range &= (totals[r] <= kLargestTotal) & (fabs(offsets[r]) <= kLargestPeak);
+    if (!__all_sync(~0u, is_in_range)) return false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) rows[r].total += totals[r];
+    return true;
+  }
+
+  /// As weigh(), for weights that are rounded, once the rows have seen all the keys and summed
+  /// their lanes. The weights are counted in steps.
   template <int kTiles>
   CUPOLA_DEVICE void count_steps(Strip<kTiles>& scores) const {
 #pragma unroll
@@ -253,7 +289,7 @@ class Weigher {
  private:
   static CUPOLA_DEVICE int spacing(int i) { return i / 2 * kMmaColumns + i % 2; }
 
-  bool has_risen_;
+  bool has_risen_, is_rising_;
   f32 factors_[kRows];
   typename Config::Scorer scorers_[kRows];
 };

@@ -38,6 +38,7 @@ class WgmmaForm {
                 kColumns % 16 == 0);
   static_assert(Config::kPacked == 1 && Config::kSplit == 1);
 
+  using Scores = Accumulator[kKeys / kMmaColumns];
   using Sums = Accumulator[1][kColumns / kMmaColumns];
 
  public:
@@ -135,7 +136,7 @@ class WgmmaForm {
   template <Previous kPrevious>
   CUPOLA_DEVICE void step(const Work& work, u32 round, u32 key, Sums& sums) {
     constexpr bool kHasPrevious = kPrevious != Previous::kNone;
-    Accumulator scores[1][kKeys / kMmaColumns];
+    Scores scores[1];
 
     shared_.key_ring.wait(index_);
     pipeline_.wait_for_turn();
@@ -151,27 +152,40 @@ class WgmmaForm {
     shared_.key_ring.release(index_);
     if (key + kKeys >= static_cast<u32>(work.keys)) shared_.query_ring.release(round);
     stencil.apply(scores);
-    weigher_.weigh(scores, kPrevious != Previous::kSameWork);
-
-    pin(scores[0]);
-    if constexpr (kHasPrevious) {
-      wait_for_wgmmas<0>(sums[0]);
-      shared_.value_ring.release(index_ - 1);
-    }
-#pragma unroll
-    for (int k = 0; k < kKeys / kStep; ++k) weights_[k] = to_fragment<Atom>(&scores[0][2 * k]);
-    pin(weights_);
-    if constexpr (kPrevious == Previous::kOtherWork) store(round - 1, sums, normalisers);
     if constexpr (kPrevious == Previous::kSameWork) {
-      weigher_.rescale(sums);
+      await_values(scores[0], sums);
+      pin(weights_);
+      if (!weigher_.template weigh_by_old_peaks<Atom>(scores[0], weights_)) {
+        weigher_.weigh(scores, false);
+        pack(scores[0]);
+        weigher_.rescale(sums);
+      }
+      pin(weights_);
     } else {
+      weigher_.weigh(scores, true);
+      kHasPrevious ? await_values(scores[0], sums) : pin(scores[0]);
+      pack(scores[0]);
+      pin(weights_);
+      if constexpr (kHasPrevious) store(round - 1, sums, normalisers);
 #pragma unroll
       for (int i = 0; i < kColumns / kMmaColumns; ++i) sums[0][i] = {};
     }
     ++index_;
   }
 
-  CUPOLA_DEVICE void multiply_keys(Accumulator (&scores)[kKeys / kMmaColumns], u32 round) const {
+  /// The tile before then has no more need of the weights.
+  CUPOLA_DEVICE void await_values(Scores& scores, Sums& sums) {
+    pin(scores);
+    wait_for_wgmmas<0>(sums[0]);
+    shared_.value_ring.release(index_ - 1);
+  }
+
+  CUPOLA_DEVICE void pack(const Scores& weights) {
+#pragma unroll
+    for (int k = 0; k < kKeys / kStep; ++k) weights_[k] = to_fragment<Atom>(&weights[2 * k]);
+  }
+
+  CUPOLA_DEVICE void multiply_keys(Scores& scores, u32 round) const {
     const auto& own =
         shared_.queries[round % Config::kQuerySlots][0].at[pipeline_.warpgroup() * kWarpgroupRows];
     const u64 a = describe_matrix<128>(shared_address(&own));
