@@ -210,8 +210,7 @@ class Grouping {
     if (graph_[value].op == Op::copy) return false;  // It is there to be stored.
     const int group = reads.begin()->group;
     if (reads.rbegin()->group != group || !has_room(group) || is_tangled(value)) return false;
-    // Each tile of the product would quantise its rows again.
-    if (graph_[value].op == Op::quantize && head(group).op == Op::matmul) return false;
+    if (is_better_quantized_once(graph_[value], head(group))) return false;
     if (head(group).op == Op::launch) return false;  // It reads only what is in memory.
     if (makes_few_queries(value, head(group))) return false;
     if (head(group).op == Op::scatter) {
@@ -227,6 +226,16 @@ class Grouping {
     // A tactic may have to store an anchor's operand, which must then be no larger than this.
     const auto expands = [&](Value view) { return graph_[view].op == Op::broadcast; };
     return reads.size() == 1 && std::ranges::none_of(reads.begin()->path, expands);
+  }
+
+  /// Each tile of a product would quantise its rows again, and could not have TMA bring them. That
+  /// is worth a kernel of its own but for a small image, or a first layer's few channels.
+  [[nodiscard]] bool is_better_quantized_once(const Node& node, const Node& reader) const {
+    constexpr int64_t kManyElements = 1 << 22, kManyChannels = 64;
+    if (node.op != Op::quantize) return false;
+    return reader.op == Op::matmul ||
+           (reader.op == Op::convolution && is_less(kManyElements, node.type.elements()) &&
+            is_less(kManyChannels, graph_[reader.operands[1]].type.shape.back()));
   }
 
   /// Whether `value` is a sum that gives an attention its few queries, as a rotary embedding is. It

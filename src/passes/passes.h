@@ -93,6 +93,9 @@ Graph fuse_rotations(const Graph& graph, const PassContext& context);
 /// The layer that makes the queries, keys and values can then store bytes.
 Graph quantize_before_slicing(const Graph& graph, const PassContext& context);
 
+/// Quantises the parts of a concatenation, which their own kernels can then store as bytes.
+Graph quantize_before_concatenating(const Graph& graph, const PassContext& context);
+
 /// Makes one bag of those that are alike but for their tables, so that one launch takes them all.
 /// Where they are concatenated, their results already lie side by side.
 Graph merge_bags(const Graph& graph, const PassContext& context);

@@ -37,6 +37,7 @@ constexpr std::array kPipeline{
     CUPOLA_OPTIONAL_PASS(merge_parallel_convolutions),
     CUPOLA_PASS(merge_sibling_matmuls),
     CUPOLA_PASS(quantize_before_slicing),
+    CUPOLA_PASS(quantize_before_concatenating),
     CUPOLA_PASS(split_gates),
     CUPOLA_PASS(merge_bags),
     CUPOLA_PASS(narrow_precision),  // After the folds, so that weights are rounded once.

@@ -101,6 +101,23 @@ std::optional<Value> hoist_above_broadcasts(Builder& b, const Node& node) {
   return b.broadcast(b.clone(node, operands), node.type.shape);
 }
 
+/// What a concatenation's parts were cut from, if they make up all of that in order.
+std::optional<Value> without_cuts(Builder& b, const Node& node) {
+  const int64_t axis = node.integer("axis");
+  const Node& first = b[node.operands[0]];
+  if (first.op != Op::slice || b.type(first.operands[0]) != node.type) return std::nullopt;
+  Shape starts(node.type.shape.size());
+  for (Value part : node.operands) {
+    const Node& slice = b[part];
+    if (slice.op != Op::slice || slice.operands != first.operands ||
+        slice.sizes("starts") != starts || slice.sizes("steps") != Shape(starts.size(), 1)) {
+      return std::nullopt;
+    }
+    starts[axis] = starts[axis] + slice.type.shape[axis];
+  }
+  return first.operands[0];
+}
+
 /// A batch of matrices that are all the same one is that one.
 std::optional<Value> share_matrix(Builder& b, const Node& node) {
   const Node& right = b[node.operands[1]];
@@ -124,6 +141,7 @@ Graph simplify(const Graph& graph, const PassContext& /*context*/) {
     if (const auto result = without_empty_operands(b, node)) return result;
     if (category(node.op) == Category::view) return simplest_view(b, node);
     if (node.op == Op::concat && node.operands.size() == 1) return node.operands[0];
+    if (node.op == Op::concat) return without_cuts(b, node);
     if (node.op == Op::scatter) return merge_nested_scatters(b, node);
     if (node.op == Op::matmul) return share_matrix(b, node);
     if (category(node.op) != Category::scalar) return std::nullopt;

@@ -48,8 +48,10 @@ class Gates {
   [[nodiscard]] bool is_wide_layer(const Node& node) const {
     if (node.op != Op::matmul || !constants_[node.operands[1]]) return false;
     const Shape& weights = graph_[node.operands[1]].type.shape;
-    return users_[node.operands[1]].size() == 1 && weights.size() == 2 &&
-           is_less(2 * kChainedWidth, weights[0]) && is_less(kChainedDepth, weights[1]);
+    const auto is_in_call = [&](Value user) { return user == kResult || !constants_[user]; };
+    return std::ranges::count_if(users_[node.operands[1]], is_in_call) == 1 &&
+           weights.size() == 2 && is_less(2 * kChainedWidth, weights[0]) &&
+           is_less(kChainedDepth, weights[1]);
   }
 
   [[nodiscard]] std::set<Value> scalar_followers(Value start) const {

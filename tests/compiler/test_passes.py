@@ -34,6 +34,54 @@ def test_views_that_only_regroup_become_one_reshape():
     rewrites("simplify", before, after)
 
 
+def test_the_slices_of_a_tensor_concatenated_in_order_are_that_tensor():
+    before = """
+        %x: f32[2, 9] = input(index=0)
+        %head: f32[2, 4] = slice(%x, starts=[0, 0], steps=[1, 1])
+        %tail: f32[2, 5] = slice(%x, starts=[0, 4], steps=[1, 1])
+        %y: f32[2, 9] = concat(%head, %tail, axis=1)
+        return %y
+    """
+    rewrites("simplify", before, "%0: f32[2, 9] = input(index=0)\nreturn %0")
+    leaves_alone("simplify", before.replace("%head, %tail", "%tail, %head"))
+    leaves_alone("simplify", before.replace("starts=[0, 4]", "starts=[0, 3]"))
+    leaves_alone("simplify", before.replace("[0, 0], steps=[1, 1]", "[0, 0], steps=[1, 2]"))
+
+
+def test_the_parts_of_a_concatenation_are_quantised_each_by_its_own_scales():
+    before = """
+        %x: f32[2, 4] = input(index=0)
+        %a: f32[2, 4] = abs(%x)
+        %b: f32[2, 4] = neg(%x)
+        %both: f32[2, 8] = concat(%a, %b, axis=1)
+        %scales: f32[1, 8] = weight(name="scales")
+        %spread: f32[2, 8] = broadcast(%scales)
+        %scaled: f32[2, 8] = mul(%both, %spread)
+        %y: i8[2, 8] = quantize(%scaled)
+        return %y
+    """
+    after = """
+        %0: f32[2, 4] = input(index=0)
+        %1: f32[2, 4] = abs(%0)
+        %2: f32[2, 4] = neg(%0)
+        %3: f32[1, 8] = weight(name="scales")
+        %4: f32[1, 4] = slice(%3, starts=[0, 0], steps=[1, 1])
+        %5: f32[2, 4] = broadcast(%4)
+        %6: f32[2, 4] = mul(%1, %5)
+        %7: i8[2, 4] = quantize(%6)
+        %8: f32[1, 4] = slice(%3, starts=[0, 4], steps=[1, 1])
+        %9: f32[2, 4] = broadcast(%8)
+        %10: f32[2, 4] = mul(%2, %9)
+        %11: i8[2, 4] = quantize(%10)
+        %12: i8[2, 8] = concat(%7, %11, axis=1)
+        return %12
+    """
+    rewrites("quantize_before_concatenating", before, after)
+    for needed in ("%a", "%both", "%scaled"):
+        also = before.replace("return %y", f"return %y, {needed}")
+        leaves_alone("quantize_before_concatenating", also)
+
+
 def test_bags_of_several_tables_become_one():
     before = """
         %ids: i64[6] = input(index=0)

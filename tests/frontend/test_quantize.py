@@ -116,6 +116,49 @@ def test_a_depthwise_layer_is_quantised_after_an_int8_convolution(device):
     assert layers_of(quantized(model, x, "int8-weights"))["3"].weights is None
 
 
+def test_a_convolution_after_a_doubling_keeps_its_summed_taps():
+    def formats(factor, window, mode):
+        last = nn.Conv2d(32, 32, window, padding="same")
+        model = nn.Sequential(nn.Conv2d(32, 32, 1), nn.Upsample(scale_factor=factor), last)
+        calls = batches(1, 32, 6, 6)
+        return [
+            x.weights for x in layers_of(quantized(model.eval(), calls[0], mode, calls)).values()
+        ]
+
+    assert formats(2, 3, "fp8") == ["fp8", None]
+    assert formats(2, 1, "fp8") == formats(1.5, 3, "fp8") == ["fp8", "fp8"]
+    assert formats(2, 3, "int8-weights") == ["int8", "int8"]
+
+
+def parallel_block(width):
+    """A gated layer and attention side by side, which one layer reads together."""
+
+    def forward(m, x):
+        up, gate = m.both(x).chunk(2, -1)
+        heads = m.heads(x.tanh()).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        return m.last(torch.cat([attended, up * nn.functional.gelu(gate)], -1))
+
+    sizes = {"both": (width, 4 * width), "heads": (width, 3 * width), "last": (3 * width, width)}
+    return Parts(forward, **{name: nn.Linear(*size) for name, size in sizes.items()})
+
+
+def test_a_gate_and_the_parts_of_a_concatenation_store_bytes():
+    calls = place(batches(4, 500, 384, count=2), "cpu", torch.bfloat16)
+    compiled = quantized(parallel_block(384).bfloat16(), calls[0], "fp8", calls, target="sm_90")
+    quantizing = [kernel.tactic for kernel in compiled.report.kernels if "quantize" in kernel.ops]
+    assert sorted(quantizing) == ["attention", "gated_product", "generated", "generated"]
+
+
+@pytest.mark.parametrize("mode", ["int8", "fp8"])
+def test_a_gate_and_a_concatenation_agree_with_their_simulation(mode, device):
+    model, shape = parallel_block(384).to(device), (4, 500 if device == "cuda" else 20, 384)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    x, *calls = place(batches(*shape), device, dtype)
+    report = quantized(model.to(dtype), x, mode, calls, verify=True).report
+    assert report.comparison.error < 0.7 * report.quantization.error < 0.07
+
+
 @pytest.mark.parametrize(("mode", "most_bytes"), [("int8-weights", 1.1), ("int4-weights", 0.65)])
 def test_a_tied_embedding_reads_the_narrow_weights(mode, most_bytes, device):
     table, head = nn.Embedding(512, 128), nn.Linear(128, 512, bias=False)

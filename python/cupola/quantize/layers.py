@@ -34,6 +34,7 @@ _FORMS = {
 }
 # What may read a convolution's input in eight bits too, so that it is stored in no other way.
 _RESIDUALS = ("aten.add", "aten.add_", "aten.cat", "aten.mean")
+_NEAREST_RESIZES = ("aten.upsample_nearest2d", "aten.upsample_nearest3d")
 _FEWEST_CHANNELS = 16  # A tensor core's instruction takes this many bytes of a row.
 _FEWEST_WEIGHTS = 1024
 _MOST_TAPS = 9
@@ -107,6 +108,8 @@ def survey(prepared: Prepared, mode: str) -> tuple[list[Siblings], dict[fx.Node,
         is_in_block = mode == "int8" and _continues_block(form, x, w, weights, constants)
         if not is_in_block and (reason := _why_not(form, x, w, constants)):
             idle[node] = reason
+        elif mode in ("int8", "fp8") and _follows_doubling(prepared, form, node):
+            idle[node] = "it follows a doubling, so it has less arithmetic in floats"
         else:
             weights[node] = form.upright(constants.value_of(w))
             families[x, form.axis(weights[node])][node] = form
@@ -181,16 +184,36 @@ def _why_not(form: Form, x: fx.Node, w: fx.Node, constants: "_Constants") -> str
     return None
 
 
+def _follows_doubling(prepared: Prepared, form: Form, layer: fx.Node) -> bool:
+    """Whether the engine sums the taps that read one repeated pixel, as it can only in floats."""
+    x, w = _operands(layer, form)
+    if not form.is_convolution or op_name(x) not in _NEAREST_RESIZES:
+        return False
+    _, channels, *taps = w.meta["val"].shape
+    if set(taps) != {3} or x.meta["val"].shape[1] != channels:
+        return False
+    small, large, result = (
+        _usual(prepared, y.meta["val"].shape[2:]) for y in (x.all_input_nodes[0], x, layer)
+    )
+    return small is not None and [2 * side for side in small] == large == result
+
+
+def _usual(prepared: Prepared, shape: Sequence[Any]) -> list[int] | None:
+    """None if a size depends on data."""
+    sizes = prepared.sizes
+    if not all(map(sizes.knows, shape)):
+        return None
+    return [formula.evaluate(sizes.formula_of(size), sizes.usual) for size in shape]
+
+
 def _bound(prepared: Prepared, form: Form, x: fx.Node, weights: list[torch.Tensor]) -> str | None:
     if form.is_convolution:
         return None
     if form.has_experts:
         return "it has experts, so only its weights gain"
-    sizes, rows = prepared.sizes, x.meta["val"].shape[:-1]
-    if all(map(sizes.knows, rows)):
-        usual = (formula.evaluate(sizes.formula_of(size), sizes.usual) for size in rows)
-        if math.prod(usual) <= _MOST_VECTORS:
-            return "it has few rows, so only its weights gain"
+    rows = _usual(prepared, x.meta["val"].shape[:-1])
+    if rows is not None and math.prod(rows) <= _MOST_VECTORS:
+        return "it has few rows, so only its weights gain"
     if weights[0].shape[1] % _FEWEST_CHANNELS:
         return f"its depth is no multiple of {_FEWEST_CHANNELS}, so only its weights gain"
     return None
