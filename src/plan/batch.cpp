@@ -146,23 +146,11 @@ Batch::Batch(const Region& subject, const std::vector<Candidate>& candidates,
   }
 }
 
-Sources Batch::sources(int most) const {
+Sources Batch::sources() const {
   Sources all = reference.sources;
-  std::map<std::string, int> taken;
-  for (const auto& [candidate, fragment] : built) {
-    if (taken[candidate.tactic]++ < most)
-      all.insert(fragment.sources.begin(), fragment.sources.end());
-  }
+  for (const auto& [candidate, fragment] : built)
+    all.insert(fragment.sources.begin(), fragment.sources.end());
   return all;
-}
-
-void Batch::keep(int most) {
-  std::map<std::string, int> taken;
-  std::vector<Built> fewer;
-  for (Built& each : built) {
-    if (taken[each.candidate.tactic]++ < most) fewer.push_back(std::move(each));
-  }
-  built = std::move(fewer);
 }
 
 int copies_to_stay_cold(const Region& region, const PlanOptions& options) {

@@ -20,10 +20,8 @@ struct Batch {
   Batch(const Region& subject, const std::vector<Candidate>& candidates,
         const PlanOptions& options);
 
-  /// Those of the reference, and of each tactic's first `most` candidates.
-  [[nodiscard]] Sources sources(int most) const;
-  /// Drops all but each tactic's first `most` candidates.
-  void keep(int most);
+  /// Those of the reference and of the candidates.
+  [[nodiscard]] Sources sources() const;
 
   const Region& region;
   Fragment reference;

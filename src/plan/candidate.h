@@ -22,7 +22,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, tactic, config, microseconds, is_m
 std::string format_as(const Candidate& candidate);
 
 inline Problem problem_of(const Region& region, const PlanOptions& options) {
-  return {region, options.target, options.usual, options.level > 0 ? options.device : nullptr};
+  return {region, options.target, options.usual, options.level > 0 ? options.device : nullptr,
+          options.are_weights_cached()};
 }
 
 /// What the tactics that take `span` regions at once propose, in the back end's order.

@@ -16,6 +16,8 @@ namespace {
 
 /// After a first look, a run stays in the race unless it would lose this share of its own time.
 constexpr double kLongestDetour = 0.2;
+/// It gets no look if it is estimated at this many times as long as its regions.
+constexpr double kHopelessRun = 2;
 
 class Planner {
  public:
@@ -108,13 +110,45 @@ class Planner {
     return in_run;
   }
 
+  [[nodiscard]] double least_time(size_t search) const {
+    const std::vector<Candidate>& ranking = searches_[search].ranking;
+    return ranking.empty() ? 0 : ranking[0].microseconds;
+  }
+
+  /// By the estimates of their regions taken singly, if those have been made.
+  void limit_runs() {
+    std::vector<double> before{0};
+    for (const Entry& entry : entries_) {
+      if (entry.is_run()) continue;
+      if (searches_[entry.search].ranking.empty()) return;
+      before.push_back(before.back() + std::max(least_time(entry.search), kLaunchMicroseconds));
+    }
+    for (const Entry& entry : entries_) {
+      const double singly = before[entry.end] - before[entry.first];
+      if (entry.is_run()) searches_[entry.search].limit = kHopelessRun * singly;
+    }
+  }
+
+  /// Gives each search its share of the time that the regions take singly.
+  void share_out() {
+    double total = 0;
+    for (const Entry& entry : entries_) total += entry.is_run() ? 0 : least_time(entry.search);
+    if (total == 0) return;
+    for (Search& search : searches_) search.share = 0;
+    for (const Entry& entry : entries_)
+      searches_[entry.search].share += least_time(entry.search) / total;
+  }
+
   /// Where regions can be grouped in several ways, a few candidates each show which ways deserve
   /// the whole search.
   void glance_at_runs() {
     PlanOptions glance = options_;
     glance.level = std::min(options_.level, 1);
+    estimate(searches_of(std::not_fn(&Entry::is_run)), options_);
+    limit_runs();
     Round of_runs(searches_of(&Entry::is_run), glance, compiler_);
     std::vector<bool> in_run = drop_untaken_runs();
+    share_out();
     const std::vector<Search*> members =
         searches_of([&](const Entry& entry) { return !entry.is_run() && in_run[entry.first]; });
     prefetch(members, glance, compiler_);
@@ -124,11 +158,9 @@ class Planner {
     of_runs.finish();
     of_members.finish();
     in_run = drop_untaken_runs();
+    share_out();
 
-    const std::vector<Run> all = runs([&](size_t search) {
-      const std::vector<Candidate>& ranking = searches_[search].ranking;
-      return ranking.empty() ? 0 : ranking[0].microseconds;
-    });
+    const std::vector<Run> all = runs([&](size_t search) { return least_time(search); });
     const std::vector<double> extra = detours(all, partition_.size());
     for (size_t i = 0; i < all.size(); ++i) {
       entries_[i].is_hopeful =

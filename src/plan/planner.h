@@ -20,6 +20,12 @@ struct PlanOptions {
   int64_t weight_bytes = 0;
   /// The code that the graph's launches name, which another compiler has made.
   Binaries supplied = {};
+
+  /// Whether the weights fit the cache beside all else, and beside the copies that it makes of
+  /// some.
+  [[nodiscard]] bool are_weights_cached() const {
+    return 5 * weight_bytes <= 3 * backend.cache_bytes(target);
+  }
 };
 
 struct Planned {

@@ -17,6 +17,8 @@ struct Problem {
   const Target& target;
   const Bindings& usual;  ///< The sizes to tune for. A config must be right at all the others too.
   Device* device;         ///< Null unless the candidates will be run and checked on it.
+  /// Whether all the graph's weights can stay in the cache from one call to the next.
+  bool are_weights_cached = false;
 };
 
 struct Proposal {
@@ -43,6 +45,8 @@ struct Tactic {
   /// For a tactic that takes `span` regions or more: whether it might take a longer run that starts
   /// with this one. It is offered ever longer runs until it says no.
   bool (*may_grow)(const Problem& problem) = nullptr;
+  /// Roughly how many times as long as a small product's its kernels take to compile.
+  double compile_cost = 1;
 };
 
 /// Device code by name, before it is compiled.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 
 #include "base/build_id.h"
 #include "base/cache.h"
@@ -17,33 +18,39 @@ namespace {
 /// How many of each tactic's proposals a level times. They are taken in the cost model's order,
 /// so each level's candidates include the lower level's.
 constexpr std::array<int, 6> kTimedByLevel{0, 2, 6, 12, 32, 64};
-/// Compiling is most of a build, so the default level tries fewer proposals where they would come
-/// to more kernels than this.
+/// Compiling is most of a build, so up to the default level a search with a small share of the time
+/// gets fewer. Each further proposal gains less, so the count is this times the share's square
+/// root.
 constexpr int kDefaultLevel = 3;
-constexpr size_t kMostKernels = 640;
+constexpr double kTimedForAll = 52;
 /// The cost model is rough, but not by this factor.
 constexpr double kHopeless = 6;
 constexpr size_t kKept = 12;
 
-/// How many of each tactic's proposals are timed however many kernels the model has.
-int sure_to_be_timed(int level) {
-  return kTimedByLevel.at(level == kDefaultLevel ? level - 1 : level);
+/// How many of a tactic's proposals are timed, for its Tactic::compile_cost.
+int most_timed(const Search& search, const PlanOptions& options, double compile_cost = 1) {
+  const int most = kTimedByLevel.at(options.level);
+  const auto earned =
+      static_cast<int>(std::lround(kTimedForAll * std::sqrt(search.share / compile_cost)));
+  return options.level > kDefaultLevel ? most : std::min(most, std::max(earned, kTimedByLevel[1]));
 }
 
 std::vector<Candidate> by_estimate(const Search& search, const PlanOptions& options) {
   std::vector<Candidate> sorted = propose(search.region, search.span, options);
+  std::erase_if(sorted, [&](const Candidate& each) { return each.microseconds > search.limit; });
   std::ranges::stable_sort(sorted, {}, &Candidate::microseconds);
   return sorted;
 }
 
-/// Each tactic's first `most` proposals, less the hopeless ones.
-std::vector<Candidate> shortlist(const std::vector<Candidate>& sorted, int most) {
+/// Each tactic's first proposals in an estimated ranking, less the hopeless ones.
+std::vector<Candidate> shortlist(const Search& search, const PlanOptions& options) {
+  const std::vector<Candidate>& sorted = search.ranking;
   std::vector<Candidate> kept;
   std::map<std::string, int> taken;
   for (const Candidate& candidate : sorted) {
     if (candidate.microseconds > kHopeless * sorted[0].microseconds) break;
     const int before = taken[candidate.tactic]++;
-    if (before >= most) continue;
+    if (before >= most_timed(search, options, tactic_of(candidate, options).compile_cost)) continue;
     const auto lowest = std::ranges::upper_bound(kTimedByLevel, before) - kTimedByLevel.begin();
     kept.push_back(candidate);
     if (kept.size() > 1) kept.back().level = static_cast<int>(lowest);
@@ -67,15 +74,24 @@ std::vector<Candidate> ranking_of(std::vector<Candidate> finishers) {
 
 std::string key_of(const Search& search, const PlanOptions& options) {
   const int copies = copies_to_stay_cold(search.region, options);
-  return tuning_key(fmt::format("{} {} {}", search.span, copies, search.region), options);
+  return tuning_key(
+      fmt::format("{} {} {} {}", search.span, copies, options.are_weights_cached(), search.region),
+      options);
 }
 
 bool wants_timings(const PlanOptions& options) {
   return options.backend.is_timed && options.level > 0;
 }
 
-std::optional<std::string> cached_ranking(const Search& search, const PlanOptions& options) {
-  return wants_timings(options) ? Cache("timings").find(key_of(search, options)) : std::nullopt;
+/// A ranking serves if it had at least as many candidates.
+std::optional<std::vector<Candidate>> cached_ranking(const Search& search,
+                                                     const PlanOptions& options) {
+  if (!wants_timings(options)) return std::nullopt;
+  const std::optional<std::string> text = Cache("timings").find(key_of(search, options));
+  if (!text) return std::nullopt;
+  const Json cached = Json::parse(*text);
+  if (cached.at("most") < most_timed(search, options)) return std::nullopt;
+  return cached.at("ranking").get<std::vector<Candidate>>();
 }
 
 /// A scatter cannot, as its updates would race wherever made-up indices meet. Nor can a user's
@@ -84,6 +100,11 @@ bool can_be_timed(const Search& search, const PlanOptions& options) {
   const bool is_foreign = std::ranges::count(search.region.graph.nodes, Op::launch, &Node::op) > 0;
   return wants_timings(options) && options.device && !is_foreign &&
          !search.region.anchor(Op::scatter);
+}
+
+PlanOptions without_device(PlanOptions options) {
+  options.device = nullptr;
+  return options;
 }
 
 /// Calls `work` with each place in `searches`, on all cores.
@@ -107,16 +128,24 @@ std::string tuning_key(std::string_view subject, const PlanOptions& options) {
                      Json{options.target, options.level, options.usual}.dump(), subject);
 }
 
+void estimate(const std::vector<Search*>& searches, const PlanOptions& options) {
+  if (!wants_timings(options)) return;
+  const PlanOptions offline = without_device(options);
+  for_each_search(searches, options, [&](size_t i) {
+    Search& search = *searches[i];
+    search.ranking = by_estimate(search, offline);
+    if (!options.device) search.proposals = search.ranking;
+  });
+}
+
 void prefetch(const std::vector<Search*>& searches, const PlanOptions& options,
               Compiler& compiler) {
-  PlanOptions offline = options;
-  offline.device = nullptr;
+  const PlanOptions offline = without_device(options);
   for_each_search(searches, options, [&](size_t i) {
     const Search& search = *searches[i];
     if (!can_be_timed(search, options) || cached_ranking(search, options)) return;
-    const int most = sure_to_be_timed(options.level);
-    const Batch batch(search.region, shortlist(by_estimate(search, offline), most), offline);
-    compiler.request(batch.sources(most));
+    const Batch batch(search.region, shortlist(search, options), offline);
+    compiler.request(batch.sources());
   });
 }
 
@@ -129,12 +158,11 @@ Round::Round(const std::vector<Search*>& searches, const PlanOptions& options, C
   for (std::optional<Pending>& pending : opened) {
     if (pending) pending_.push_back(std::move(*pending));
   }
-  if (options.level == kDefaultLevel) thin_out();
 }
 
 std::optional<Round::Pending> Round::open(Search& search) {
-  if (const std::optional<std::string> cached = cached_ranking(search, options_)) {
-    search.ranking = Json::parse(*cached);
+  if (std::optional<std::vector<Candidate>> cached = cached_ranking(search, options_)) {
+    search.ranking = std::move(*cached);
     return std::nullopt;
   }
   if (!search.proposals) search.proposals = by_estimate(search, options_);
@@ -144,32 +172,21 @@ std::optional<Round::Pending> Round::open(Search& search) {
     return Json{{"region", format_as(search.region)}, {"candidates", search.ranking}}.dump(1);
   });
   if (!can_be_timed(search, options_)) return std::nullopt;
-  Batch batch(search.region, shortlist(search.ranking, kTimedByLevel.at(options_.level)), options_);
-  compiler_.request(batch.sources(sure_to_be_timed(options_.level)));
+  Batch batch(search.region, shortlist(search, options_), options_);
+  compiler_.request(batch.sources());
   return Pending{&search, std::move(batch)};
-}
-
-/// Drops each tactic's last candidates until few enough kernels are left, or the lower level's.
-void Round::thin_out() {
-  const auto kernels_with = [&](int most) {
-    Sources all;
-    for (const Pending& each : pending_) all.merge(each.batch.sources(most));
-    return all.size();
-  };
-  int most = kTimedByLevel[kDefaultLevel];
-  while (most > sure_to_be_timed(kDefaultLevel) && kernels_with(most) > kMostKernels) --most;
-  for (Pending& each : pending_) each.batch.keep(most);
 }
 
 void Round::finish() {
   const auto count = static_cast<int>(pending_.size());
-  for (int i = count; i-- > 0;) compiler_.hurry(pending_[i].batch.sources(kTimedByLevel.back()));
+  for (int i = count; i-- > 0;) compiler_.hurry(pending_[i].batch.sources());
   for (int i = 0; i < count; ++i) {
     Search& search = *pending_[i].search;
     const auto tick = [&] { options_.progress("timing", i, count); };
     search.ranking = ranking_of(time_batch(pending_[i].batch, options_, compiler_, tick));
     if (!search.ranking.empty()) {
-      Cache("timings").store(key_of(search, options_), Json(search.ranking).dump());
+      const Json timed{{"most", most_timed(search, options_)}, {"ranking", search.ranking}};
+      Cache("timings").store(key_of(search, options_), timed.dump());
     } else if (search.span == 1) {
       search.ranking = {plainest(search.region, options_)};
     }

@@ -2,6 +2,8 @@
 
 // Ranks the ways to run each region, taken alone.
 
+#include <cmath>
+
 #include "plan/batch.h"
 
 namespace cupola {
@@ -14,6 +16,8 @@ struct Search {
   std::vector<Candidate> ranking = {};
   /// By estimate. They are kept, since a library takes long to make its own.
   std::optional<std::vector<Candidate>> proposals = {};
+  double share = 1;         ///< Roughly how much of a call its sites take.
+  double limit = INFINITY;  ///< Proposals with a higher estimate are not worth compiling.
 };
 
 /// Ranks some searches at one level. Their kernels compile in the background from its construction
@@ -33,15 +37,18 @@ class Round {
   };
 
   std::optional<Pending> open(Search& search);
-  void thin_out();
 
   const PlanOptions& options_;
   Compiler& compiler_;
   std::vector<Pending> pending_;
 };
 
-/// Starts compiling most of what a later Round of these searches will time. It asks no library for
-/// its proposals, so the compiler has work while a Round waits for those.
+/// Ranks searches by the cost model, where a Round may later time them. It asks no library for its
+/// proposals, which takes long.
+void estimate(const std::vector<Search*>& searches, const PlanOptions& options);
+
+/// Starts compiling most of what a later Round of these estimated searches will time, so that the
+/// compiler has work while that waits for the libraries.
 void prefetch(const std::vector<Search*>& searches, const PlanOptions& options, Compiler& compiler);
 
 /// All that a timing depends on besides its `subject`.

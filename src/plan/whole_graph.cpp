@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 #include <ranges>
 
 #include "base/cache.h"
@@ -28,7 +29,7 @@ constexpr double kApart = 1.007;
 /// A change that loses by less than this share of the whole may only have been unlucky.
 constexpr double kDoubt = 0.002;
 /// How long each level may spend on changes.
-constexpr std::array<int, 6> kSeconds{0, 0, 0, 6, 20, 90};
+constexpr std::array<int, 6> kSeconds{0, 0, 0, 4, 20, 90};
 
 /// The winners among the candidates that `level` times, or for level 0 the lowest estimates.
 Picks winners(const WholeGraph& whole, int level) {
@@ -70,28 +71,25 @@ std::vector<Picks> list_rivals(const WholeGraph& whole, const Picks& own, int le
   return rivals;
 }
 
-/// One thing to try for a search.
+/// One thing to try for a search: another place in its ranking, another trigger, or both. With
+/// neither, it is to be grouped otherwise.
 struct Change {
-  enum class Kind : uint8_t { place, trigger, grouping };
-
   size_t search;
-  Kind kind;
-  int value = 0;
+  std::optional<int> place = {}, trigger = {};
+
+  [[nodiscard]] bool is_double() const { return place && trigger; }
 };
 
 /// Every search's first alternative comes before any one's second, and the most at stake first.
+/// Double changes come last.
 std::vector<Change> list_changes(const WholeGraph& whole, const std::vector<int>& sites,
                                  const PlanOptions& options) {
-  std::vector<std::pair<std::pair<int, double>, Change>> sorted;
+  std::vector<Change> changes;
+  const bool has_neighbours = std::reduce(sites.begin(), sites.end()) > 1;
   for (size_t i = 0; i < whole.searches.size() && kSeconds.at(options.level) > 0; ++i) {
     const std::vector<Candidate>& ranking = whole.searches[i].ranking;
     if (!whole.is_open[i] || !ranking[0].is_measured) continue;
     const double best = ranking[0].microseconds;
-    const auto add = [&](Change::Kind kind, int count) {
-      for (int value = 0; value < count; ++value) {
-        sorted.push_back({{value, -best * sites[i]}, {i, kind, value}});
-      }
-    };
     int places = 0, triggers = 1;
     for (const Candidate& candidate : ranking) {
       if (candidate.microseconds > kCloseCall * best) break;
@@ -99,13 +97,20 @@ std::vector<Change> list_changes(const WholeGraph& whole, const std::vector<int>
       triggers = std::max(triggers, tactic_of(candidate, options).triggers);
     }
     const bool overlaps = options.backend.overlaps(options.target) && best <= kLongestOverlapped;
-    if (whole.searches[i].span > 1) add(Change::Kind::grouping, 1);
-    if (places > 1) add(Change::Kind::place, places);
-    if (overlaps && triggers > 1) add(Change::Kind::trigger, triggers);
+    if (whole.searches[i].span > 1) changes.push_back({i});
+    for (int place = 0; place < places && places > 1; ++place) changes.push_back({i, place});
+    for (int trigger = 0; trigger < triggers && overlaps && triggers > 1; ++trigger) {
+      changes.push_back({.search = i, .trigger = trigger});
+      for (int place = 0; place < places && has_neighbours; ++place)
+        changes.push_back({i, place, trigger});
+    }
   }
-  std::ranges::stable_sort(sorted, {}, [](const auto& entry) { return entry.first; });
-  std::vector<Change> changes;
-  for (const auto& [order, change] : sorted) changes.push_back(change);
+  std::ranges::stable_sort(changes, {}, [&](const Change& change) {
+    const double stake =
+        whole.searches[change.search].ranking[0].microseconds * sites[change.search];
+    return std::tuple(change.is_double(), change.place.value_or(change.trigger.value_or(0)),
+                      -stake);
+  });
   return changes;
 }
 
@@ -126,8 +131,22 @@ class Descent {
       adopt(rival, "a lower level's winners");
     }
     champions_ = {{comparison_.microseconds(), picks_}};
-    const std::chrono::seconds allowed(kSeconds.at(options_.level));
     const auto start = Clock::now();
+    const std::chrono::seconds allowed(kSeconds.at(options_.level));
+    descend({changes.begin(), std::ranges::find_if(changes, &Change::is_double)}, start, allowed);
+    // A runner-up may win only with a trigger of its own.
+    descend(changes, start, std::min<Clock::duration>(allowed, Clock::now() - start + allowed / 4));
+    recheck();
+    const std::chrono::duration<double> spent = Clock::now() - start;
+    dump("whole-graph.txt",
+         [&] { return fmt::format("{}{} tries in {:.1f} s\n", log_, tries_, spent.count()); });
+  }
+
+ private:
+  /// A search, and how a plan uses it.
+  using Trait = std::pair<size_t, Outline::value_type>;
+
+  void descend(std::span<const Change> changes, Clock::time_point start, Clock::duration allowed) {
     for (size_t i = 0, fruitless = 0; fruitless < changes.size(); ++i, ++fruitless) {
       const auto spent = Clock::now() - start;
       if (spent > allowed) break;
@@ -148,28 +167,18 @@ class Descent {
         retry_at_[trait] = gained_ - comparison_.last_lead() - kDoubt * comparison_.microseconds();
       }
     }
-    recheck();
-    const std::chrono::duration<double> spent = Clock::now() - start;
-    dump("whole-graph.txt",
-         [&] { return fmt::format("{}{} tries in {:.1f} s\n", log_, tries_, spent.count()); });
   }
-
- private:
-  /// A search, and how a plan uses it.
-  using Trait = std::pair<size_t, Outline::value_type>;
 
   [[nodiscard]] Picks with(const Change& change) const {
     Picks picks = picks_;
     Pick& pick = picks[change.search];
-    const bool is_used = whole_.sites(picks)[change.search] > 0;
-    if (change.kind == Change::Kind::grouping) {
-      pick.cost *= is_used ? kCloseGrouping : 1 / kCloseGrouping;
-    } else if (change.kind == Change::Kind::place) {
-      pick.place = change.value;
-    } else {
-      const Candidate& chosen = whole_.searches[change.search].ranking[pick.place];
-      if (change.value < tactic_of(chosen, options_).triggers) pick.trigger = change.value;
+    if (!change.place && !change.trigger) {
+      pick.cost *= whole_.sites(picks)[change.search] > 0 ? kCloseGrouping : 1 / kCloseGrouping;
     }
+    pick.place = change.place.value_or(pick.place);
+    const Candidate& chosen = whole_.searches[change.search].ranking[pick.place];
+    if (change.trigger && *change.trigger < tactic_of(chosen, options_).triggers)
+      pick.trigger = *change.trigger;
     return picks;
   }
 

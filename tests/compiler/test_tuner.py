@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from support import products
-from support.harness import assert_matches, build, check, place
+from support.harness import Parts, assert_matches, build, check, place
 from support.tuning import assert_all_right
 from torch import nn, randn
 
@@ -52,6 +52,17 @@ def test_levels_nest_and_the_lowest_times_nothing(tried):
         check(model, inputs, "cuda", torch.float16, optimization_level=level)
         configs.append({json.dumps(candidate["config"]) for candidate in tried()})
     assert set() == configs[0] < configs[1] < configs[2]
+
+
+def test_a_layer_with_a_small_share_of_the_time_gets_few_candidates(tried):
+    def timed(model, *inputs):
+        build(model.cuda().half(), place(inputs, "cuda", torch.float16), optimization_level=2)
+        return sum(each["tactic"] == "product" and each["estimate"] < 50 for each in tried())
+
+    small, x = nn.Linear(256, 256), randn(64, 256)
+    both = Parts(lambda m, x, y: (m.small(x), y @ y), small=small)
+    assert timed(both, x, torch.empty(8192, 8192, device="cuda")) == 2
+    assert timed(small, x) == 6
 
 
 def test_a_tuned_engine_is_right_at_every_size_in_its_range(tried):

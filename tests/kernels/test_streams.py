@@ -50,6 +50,11 @@ def check_case(family, seed, **options):
     return check(*products.case(family, seed), "cuda", dtype, precision=precision, **options)
 
 
+def right_tilings(candidates):
+    assert_all_right(candidates)
+    return [t for candidate in candidates for t in candidate["config"].get("tilings", [])]
+
+
 @pytest.mark.parametrize(
     ("family", "seed", "tactic"),
     [
@@ -88,10 +93,22 @@ def test_a_product_that_something_else_reads_is_not_summed():
 @pytest.mark.parametrize(("family", "seed"), CASES)
 def test_every_candidate_is_right(family, seed, tried):
     check_case(family, seed, optimization_level=2)
-    candidates = tried()
-    assert_all_right(candidates)
-    tilings = [t for candidate in candidates for t in candidate["config"].get("tilings", [])]
-    assert any(tiling["form"] == "persistent" for tiling in tilings) == is_hopper()
+    assert any(tiling["form"] == "persistent" for tiling in right_tilings(tried())) == is_hopper()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, 1, 3, 6])
+def test_tiles_that_take_narrow_panels_are_right(seed, tried):
+    check_case(streams.one_wave, seed, optimization_level=2)
+    assert any(tiling.get("narrow_panels") for tiling in right_tilings(tried())) == is_hopper()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, 1])
+def test_wide_tiles_of_a_filter_in_short_steps_are_right(seed, tried):
+    check_case(streams.deep_convolution, seed, optimization_level=3)
+    steps = {each["step_bytes"] for each in right_tilings(tried()) if each["form"] == "tma"}
+    assert bool(steps & {32, 64}) == is_hopper()
 
 
 @pytest.mark.gpu

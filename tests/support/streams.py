@@ -40,6 +40,24 @@ def matmul(seed):
     ]
 
 
+def one_wave(seed):
+    """Tiles of 96 or 160 columns cover it once. Odd seeds have a residual."""
+    draw = random.Random(seed)
+    rows, columns = [(2040, 1272), (8100, 320), (1000, 1536), (4000, 360)][seed % 4]
+    activation = draw.choice(ACTIVATIONS)
+    layer = nn.Linear(draw.choice([1000, 2056]), columns)
+    inputs = [randn(rows, layer.in_features), randn(rows, columns)][: 1 + seed % 2]
+    return Layer(lambda layers, x, *skip: activation(sum(skip, layers[0](x))), layer), inputs
+
+
+def deep_convolution(seed):
+    """Many channels on few pixels, as in the middle of a UNet."""
+    draw = random.Random(seed)
+    layer = nn.Conv2d(draw.choice([960, 1280]), draw.choice([640, 1272]), 3, padding=1)
+    x = randn(2, draw.randint(14, 16), draw.randint(14, 16), layer.in_channels)
+    return Layer(lambda layers, x: F.silu(channels_last(layers[0], x)), layer), [x]
+
+
 def busy_epilogue(seed):
     """Operands for each row and each column, two for each element, and results of other dtypes."""
     draw = random.Random(seed)

@@ -93,7 +93,8 @@ Epilogue Epilogue::activation(const Emitter& emitter, const Results& results) {
 }
 
 std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& outputs,
-                                         Value anchor, std::optional<Value> partner) {
+                                         Value anchor, int panel_columns,
+                                         std::optional<Value> partner) {
   const Type& type = emitter.graph()[outputs[0]].type;
   const Expr columns = type.shape.back();
   const bool fits_panels = size_of(compute_type(type.dtype)) == 4 || is_narrow(type.dtype);
@@ -101,7 +102,7 @@ std::optional<Epilogue> Epilogue::staged(const Emitter& emitter, const Values& o
   const Expr rows = type.elements() / columns;
   Results results{outputs, 1, 1, rows, columns, {}, anchor};
   results.partner = partner;
-  Epilogue epilogue(lower_results(emitter, results, panel_columns(type.dtype) / 8));
+  Epilogue epilogue(lower_results(emitter, results, panel_columns / 8));
   const auto& [subgraph, program] = epilogue.part_;
   if (program.can_fault()) return std::nullopt;  // Spare rows run it too.
   epilogue.stored_ = outputs;

@@ -23,10 +23,10 @@ struct Results {
   std::optional<Value> partner = {};
 };
 
-/// The columns of a panel that a staged epilogue writes: a step's bytes, or half as many for a type
-/// of one byte, so that a lane holds 16 columns at most.
-inline int panel_columns(DType result) {
-  return std::min(kStepBytes / static_cast<int>(size_of(result)), 64);
+/// The columns of a panel that a staged epilogue writes. Its rows have 64 or 128 bytes, and a lane
+/// holds 8 or 16 of its columns.
+inline int panel_columns(DType result, bool is_narrow) {
+  return size_of(result) == 1 || (size_of(result) == 2 && !is_narrow) ? 64 : 32;
 }
 
 /// A program on a product's sums, with its instructions sorted by when they can run.
@@ -40,7 +40,7 @@ class Epilogue {
   /// It keeps the first of the `outputs` of `anchor` for TMA to store, and is given one tensor that
   /// lies as that does. One prefetch serves several rows. None if TMA cannot store that output.
   static std::optional<Epilogue> staged(const Emitter& emitter, const Values& outputs, Value anchor,
-                                        std::optional<Value> partner = {});
+                                        int panel_columns, std::optional<Value> partner = {});
   /// It keeps the result of a graph on one element, whose `inputs` the kernel spells so.
   static Epilogue of_element(const Graph& graph, const std::vector<std::string>& inputs);
 

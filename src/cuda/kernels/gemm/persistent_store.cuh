@@ -18,7 +18,7 @@ template <class LayerConfig, class LayerEpilogue>
 struct Layer {
   using Config = LayerConfig;
   using Epilogue = LayerEpilogue;
-  static constexpr int kPanelColumns = Panel<typename Config::Result, kMmaRows>::kColumns;
+  static constexpr int kPanelColumns = Config::kPanelColumns;
   static constexpr int kLayers = kLayersOf<Epilogue>, kSumColumns = kLayers * Config::kColumns;
 
   Epilogue epilogue;
@@ -34,7 +34,7 @@ class PanelStore {
   using Epilogue = typename Layer::Epilogue;
   using Index = typename Config::Index;
   using Result = typename Config::Result;
-  using Panel = ::Panel<Result, kMmaRows>;
+  using Panel = ::Panel<Result, kMmaRows, false, Layer::kPanelColumns * sizeof(Result)>;
   static constexpr int kWidth = Epilogue::kWidth, kBuffers = Config::kBuffers;
   static constexpr int kDown = Config::kConsumerRows / kWarpgroupRows;
   static constexpr int kAcross = Config::kColumns / Layer::kPanelColumns;

@@ -14,14 +14,15 @@
 /// True in one thread of a warpgroup, always the same. Whole warps must call it.
 CUPOLA_DEVICE bool is_leader() { return uniform_number() % 4 == 0 && is_elected(); }
 
-/// A stage as a team's kRows rows by 128 bytes' worth of columns, laid out for TMA. If kTransposed,
+/// A stage as a team's kRows rows by kRowBytes' worth of columns, laid out for TMA. If kTransposed,
 /// a line of the stage is a column. For float32 it is half of one, and there are two boxes.
-/// Rows of bytes are half as long, so that two share a line.
-template <class Element, int kRows, bool kTransposed = false>
+/// Two rows of 64 bytes share a line.
+template <class Element, int kRows, bool kTransposed = false,
+          int kRowBytes = sizeof(Element) == 1 ? 64 : 128>
 struct Panel {
   using T = Element;
-  static constexpr int kRowsInLine = sizeof(T) == 1 ? 2 : 1;
-  static constexpr int kColumns = kStepChunks * kChunkElements<T> / kRowsInLine;
+  static constexpr int kRowsInLine = kStepChunks * kChunkBytes / kRowBytes;
+  static constexpr int kColumns = kRowBytes / sizeof(T);
   using Buffer = Stage<kRows / kRowsInLine>;
   static constexpr int kBoxes = kTransposed ? kRows / kColumns : 1;
   static constexpr int kThreads = kRows / kMmaRows * 32, kElements = kRows * kColumns;

@@ -131,7 +131,7 @@ Value multiply(Emitter& emitter, Value left, Value right, bool transposed, int64
 }
 
 std::vector<Proposal> propose(const Problem& problem) {
-  const auto& [region, target, usual, device] = problem;
+  const auto& [region, target, usual, device, are_weights_cached] = problem;
   const std::optional<Value> anchor = region.anchor(Op::attention);
   if (!anchor || !target.limits.empty() || WeightGrid::of(region.graph[*anchor])) return {};
   const Graph& graph = region.graph;

@@ -14,6 +14,8 @@ namespace {
 /// What a multiprocessor moves in a cycle, from its shared memory and from the L2 cache.
 constexpr double kSharedBytesACycle = 128, kCacheBytesACycle = 40;
 constexpr int kSchedulers = 4;
+/// In microseconds. See Counts::long_kernel.
+constexpr double kLongProducts = 1.5;
 
 /// Those of the real GPU, whatever its limits.
 const Rates& rates_of(const Target& target) { return hardware_of({target.architecture}).rates; }
@@ -32,9 +34,11 @@ double memory_microseconds(double bytes, const Target& target) {
   return bytes / rates_of(target).bytes_a_microsecond / std::max(target.multiprocessors, 1);
 }
 
-/// How many multiprocessors can take clusters of this size, which cannot span their groups.
+/// How many multiprocessors can take clusters of this size, which cannot span their groups. Threes
+/// leave more of each group over than fours do.
 int usable_multiprocessors(const Target& target, int cluster) {
-  return std::max(cluster < 3 ? target.multiprocessors : target.multiprocessors * 10 / 11, 1);
+  const int all = target.multiprocessors;
+  return std::max(cluster < 3 ? all : cluster % 3 == 0 ? all * 8 / 9 : all * 10 / 11, 1);
 }
 
 double over(int64_t count, int64_t each) {
@@ -139,8 +143,10 @@ Estimate CostModel::estimate(const Counts& c) const {
       waves * c.refills,                                 // latency: refills
   });
   static_assert(terms.size() == kCostTerms.size());
-  const auto* weights = std::ranges::find(kCostWeights, c.kernel, &CostWeights::kernel);
-  Estimate estimate{c.kernel, {terms.begin(), terms.end()}, 0};
+  const bool is_long = !c.long_kernel.empty() && queued * products > kLongProducts;
+  const std::string_view kernel = is_long ? c.long_kernel : c.kernel;
+  const auto* weights = std::ranges::find(kCostWeights, kernel, &CostWeights::kernel);
+  Estimate estimate{kernel, {terms.begin(), terms.end()}, 0};
   estimate.microseconds =
       add_up(estimate.terms, weights == kCostWeights.end() ? kCostWeights[0] : *weights);
   return estimate;

@@ -19,6 +19,8 @@ constexpr double kCachedBytes = 40e6;
 struct Counts {
   /// Names a row of cost_weights.h. A kernel that has none gets the weights of all together.
   std::string_view kernel;
+  /// Another row, for where a multiprocessor's products take so long that latencies hide in them.
+  std::string_view long_kernel = {};
   Footprint footprint;
   int64_t tiles;
   int tiles_a_block = 1;  ///< That a block takes together.

@@ -195,7 +195,17 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
 }  // namespace
 
 const Tactic kDepthwise{"depthwise", propose<1>, build, 1, kTriggers};
-const Tactic kDepthwisePair{"inverted_residual", propose<2>, build, 2, kTriggers};
-const Tactic kInvertedResidual{"inverted_residual", propose<3>, build, 3, kTriggers};
+const Tactic kDepthwisePair{.name = "inverted_residual",
+                            .propose = propose<2>,
+                            .build = build,
+                            .span = 2,
+                            .triggers = kTriggers,
+                            .compile_cost = 2.5};
+const Tactic kInvertedResidual{.name = "inverted_residual",
+                               .propose = propose<3>,
+                               .build = build,
+                               .span = 3,
+                               .triggers = kTriggers,
+                               .compile_cost = 2.5};
 
 }  // namespace cupola::cuda

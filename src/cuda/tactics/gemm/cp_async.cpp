@@ -97,7 +97,7 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
       t.shared(),
       t.warpgroups ? wgmmas_for(work.atom, {.columns = warp_columns}) : std::vector<Wgmma>());
 
-  const bool read_once = work.right_is_weight && down.evaluate(problem.usual) <= kFewReaders;
+  const bool read_once = work.right_is_weight && are_read_once(down, problem);
   const bool is_grouped = text.emitter().graph()[product.anchor].op == Op::convolution && !by_phase;
   const Expr columns = work.columns / product.layers();
   Results results{product.outputs, is_grouped ? 1 : work.batches, is_grouped ? work.batches : 1,

@@ -112,11 +112,13 @@ std::optional<Halo> find_halo(const Product& product, Emitter& emitter) {
     work.sizes[i] = sizes[i] / work.axes[i - 1].phases;
   }
 
-  if (!is_narrow(b.dtype(product.outputs[0])) && is_float(b.dtype(product.outputs[0]))) {
-    halo.staged = Epilogue::staged(emitter, product.outputs, product.anchor);
+  const DType result = b.dtype(product.outputs[0]);
+  if (!is_narrow(result) && is_float(result)) {
+    halo.staged =
+        Epilogue::staged(emitter, product.outputs, product.anchor, panel_columns(result, false));
   }
   if (halo.staged) {
-    work.kept_run = static_cast<int>(chunk_of(b.dtype(product.outputs[0])));
+    work.kept_run = static_cast<int>(chunk_of(result));
     work.has_residual = halo.staged->residual().has_value();
   }
   work.epilogue_ops = instructions_in(emitter.remainder(product.outputs, {product.anchor}).graph);

@@ -73,7 +73,7 @@ Counts counts_of(const HaloWork& work, const HaloTiling& t, const Bindings& usua
   const int ops = work.epilogue_ops + 2 + (work.group > 0 ? 6 : 0);
   // With one layer, each wgmma waits for the one before it.
   const double stalls = t.layers == 1 ? 1.25 : 1;
-  return {.kernel = "gemm/persistent",  // Its blocks and its pipeline are that form's.
+  return {.kernel = "gemm/halo",
           .footprint = t.footprint(work),
           .tiles = tiles_of(work, t).evaluate(usual) * t.cluster,
           .at_once = t.ping_pong ? t.warpgroups : 1,

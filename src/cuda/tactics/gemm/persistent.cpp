@@ -52,17 +52,18 @@ int step_bytes_for(const Graph& graph, const std::vector<PersistentInput>& input
 }
 
 std::optional<Layer> as_layer(Emitter& emitter, const Product& product, Value filter,
-                              int step_bytes) {
+                              int step_bytes, bool has_narrow_panels) {
   const Graph& graph = emitter.graph();
-  std::optional<Epilogue> epilogue =
-      Epilogue::staged(emitter, product.outputs, product.anchor,
-                       keeps_sums_apart(graph, product) ? product.addend : product.partner);
-  if (!epilogue) return std::nullopt;
   const Value result = product.outputs[0];
   const DType result_dtype = graph[result].type.dtype;
+  const int panel = panel_columns(result_dtype, has_narrow_panels);
+  std::optional<Epilogue> epilogue =
+      Epilogue::staged(emitter, product.outputs, product.anchor, panel,
+                       keeps_sums_apart(graph, product) ? product.addend : product.partner);
+  if (!epilogue) return std::nullopt;
   const PersistentLayer work{.columns = graph[filter].type.shape[0].value() * product.layers(),
                              .steps = steps_in(graph[filter].type, step_bytes),
-                             .panel_columns = panel_columns(result_dtype),
+                             .panel_columns = panel,
                              .step_bytes = step_bytes,
                              .result_size = static_cast<int>(size_of(result_dtype)),
                              .epilogue_ops = epilogue->instructions(),
@@ -104,11 +105,12 @@ std::optional<Layer> as_relay(Emitter& emitter, const Product& product, const La
   const Value digits =
       b.reshape(planar->filter, {planar->result[3], depth / panel, 4, panel / 4 / word, word});
   const Value filter = b.reshape(b.permute(digits, {0, 1, 3, 2, 4}), b.shape(planar->filter));
-  std::optional<Layer> layer = as_layer(emitter, product, filter, kStepBytes);
+  std::optional<Layer> layer = as_layer(emitter, product, filter, kStepBytes, false);
   return layer && !layer->work.has_residual ? layer : std::nullopt;
 }
 
-std::optional<Persistent> find_layers(const Product& product, Emitter& emitter) {
+std::optional<Persistent> find_layers(const Product& product, Emitter& emitter,
+                                      bool has_narrow_panels) {
   std::vector<PersistentInput> inputs;
   for (Value anchor : product.terms()) {
     const std::optional<PersistentInput> input = PersistentInput::of(emitter, anchor);
@@ -127,7 +129,8 @@ std::optional<Persistent> find_layers(const Product& product, Emitter& emitter) 
   const int step_bytes = step_bytes_for(emitter.graph(), inputs);
   const Value filter = product.addend ? join_filters(emitter.builder(), inputs, step_bytes)
                                       : inputs[0].planar.filter;
-  std::optional<Layer> layer = as_layer(emitter, product, filter, step_bytes), next;
+  std::optional<Layer> layer = as_layer(emitter, product, filter, step_bytes, has_narrow_panels),
+                       next;
   if (!layer) return std::nullopt;
   if (keeps_sums_apart(emitter.graph(), product)) {
     const int steps = steps_in(emitter.graph()[inputs[0].planar.filter].type, step_bytes);
@@ -152,7 +155,7 @@ std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting
       element_count(shape.first(shape.size() - 1)).evaluate(setting.usual) < kFewestRows) {
     return {};
   }
-  const std::optional<Persistent> found = find_layers(product, emitter);
+  const std::optional<Persistent> found = find_layers(product, emitter, false);
   return found ? offer_tilings(found->work, setting) : std::vector<Offer>();
 }
 
@@ -185,6 +188,7 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
                    {{"kResultColumns", width},
                     {"kColumns", tile},
                     {"kWgmmaColumns", wgmma.columns},
+                    {"kPanelColumns", panel},
                     {"kTileHeight", t.height()},
                     {"kTileWidth", t.width()},
                     {"kConsumerRows", t.warpgroup_rows},
@@ -224,7 +228,8 @@ std::string print_layer(Instantiation& text, std::string_view name, const Layer&
 Member print(const Product& product, const Json& tiling, Instantiation& text,
              const Problem& problem) {
   const auto t = tiling.get<PersistentTiling>();
-  const auto [inputs, layer, next, work] = find_layers(product, text.emitter()).value();
+  const auto [inputs, layer, next, work] =
+      find_layers(product, text.emitter(), t.narrow_panels).value();
   const auto& [planar, view, lines, pixels, margins] = inputs[0];
   const Shape images(planar.result.begin(), planar.result.end() - 1);
   const Grid grid = t.patches

@@ -115,14 +115,23 @@ Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Se
       .resident_bytes = static_cast<double>(resident_bytes(work, t))};
 }
 
+/// Widths that are no multiple of 64 are for layers whose waves they fill better.
 std::vector<PersistentTiling> shapes(const PersistentWork& work) {
+  const PersistentLayer& layer = work.layer;
+  const int narrowest = layer.result_size == 2 && !work.next ? 32 : layer.panel_columns;
   std::vector<PersistentTiling> all;
-  for (int columns : {64, 128, 192, 256}) {
-    if (columns % (work.layer.layers * work.layer.panel_columns) != 0) continue;
-    if (columns > 64 && balanced(work.layer.columns, columns) <= columns - 64) continue;
+  int narrower = 0;
+  for (int columns : {64, 96, 128, 160, 192, 256}) {
+    if (columns % (layer.layers * narrowest) != 0 || (work.next && columns % 64 != 0) ||
+        (columns > 64 && balanced(layer.columns, columns) <= columns - 64) ||
+        (columns > 128 && balanced(layer.columns, columns) <= narrower)) {
+      continue;
+    }
+    narrower = columns;
     for (const auto& [warpgroups, warpgroup_rows] : {std::pair{2, 64}, {2, 128}, {3, 64}}) {
       for (bool ping_pong : {false, true}) {
-        const PersistentTiling t{warpgroups, warpgroup_rows, columns, ping_pong};
+        PersistentTiling t{warpgroups, warpgroup_rows, columns, ping_pong};
+        t.narrow_panels = columns % (layer.layers * layer.panel_columns) != 0;
         const bool relays =
             warpgroups == 2 && warpgroup_rows == 64 && columns == work.layer.columns;
         const int spare = t.spare_registers(work.layer);
@@ -159,24 +168,31 @@ PersistentGrid PersistentTiling::grid(const PersistentWork& work) const {
   return {tiles_of(work, *this), resident ? slices_of(work, *this) : 1};
 }
 
-std::vector<Offer> offer_tilings(const PersistentWork& work, const Setting& setting) {
+std::vector<Offer> offer_tilings(const PersistentWork& given, const Setting& setting) {
   std::vector<Offer> offers;
-  const bool reverses = static_cast<double>(work.bytes().evaluate(setting.usual)) > kCachedBytes;
+  const bool reverses = static_cast<double>(given.bytes().evaluate(setting.usual)) > kCachedBytes;
+  const int multiprocessors = setting.target().multiprocessors;
   const auto add = [&](PersistentTiling t) {
+    PersistentWork work = given;
+    if (t.narrow_panels) work.layer.panel_columns /= 2;
     const int64_t together = t.resident ? slices_of(work, t) : t.cluster;
-    if (together > setting.target().multiprocessors || !fit(t, work, setting.target())) return;
+    // With a tile to a block, further turns would be no different from the least.
+    const bool has_idle_turns =
+        t.ping_pong && t.warpgroups * t.warpgroup_rows > 128 &&
+        tiles_of(work, t).evaluate(setting.usual) * t.cluster <= multiprocessors;
+    if (together > multiprocessors || has_idle_turns || !fit(t, work, setting.target())) return;
     offers.push_back({t, setting.cost.estimate(counts_of(work, t, setting)), t.footprint(work),
                       t.columns, reverses});
   };
-  for (const PersistentTiling& shape : shapes(work)) {
+  for (const PersistentTiling& shape : shapes(given)) {
     // A block that fetches its weights again for each tile gains nothing by doing so alone.
     PersistentTiling paired = shape, resident = shape;
     paired.cluster = 2;
     resident.resident = true;
-    if (!work.next) add(paired);
+    if (!given.next) add(paired);
     add(resident);
     resident.patches = true;
-    if (work.patches) add(resident);
+    if (given.patches) add(resident);
   }
   std::ranges::stable_sort(offers, {}, &Offer::microseconds);
   if (offers.size() > kMostOffers) offers.erase(offers.begin() + kMostOffers, offers.end());

@@ -50,6 +50,7 @@ struct PersistentTiling {
   int warpgroups = 2, warpgroup_rows = 64, columns = 0;
   bool ping_pong = false, resident = false, patches = false;
   int cluster = 1, stages = 0, buffers = 0;
+  bool narrow_panels = false;  ///< Of 16-bit results, where the wide ones would not divide a tile.
 
   [[nodiscard]] int rows() const {
     return ping_pong ? warpgroup_rows : warpgroups * warpgroup_rows;
@@ -75,14 +76,14 @@ struct PersistentTiling {
   [[nodiscard]] PersistentGrid grid(const PersistentWork& work) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PersistentTiling, warpgroups, warpgroup_rows, columns, ping_pong,
-                                   resident, patches, cluster, stages, buffers)
+                                   resident, patches, cluster, stages, buffers, narrow_panels)
 
 /// The columns of a tile of the next layer, which has them all.
 inline int whole_panels(const PersistentLayer& layer) {
   return static_cast<int>(tiles_over(layer.columns, layer.panel_columns)) * layer.panel_columns;
 }
 
-/// The few most promising tilings, with their estimated times.
-std::vector<Offer> offer_tilings(const PersistentWork& work, const Setting& setting);
+/// The few most promising tilings, with their estimated times. What is `given` has wide panels.
+std::vector<Offer> offer_tilings(const PersistentWork& given, const Setting& setting);
 
 }  // namespace cupola::cuda

@@ -17,6 +17,8 @@ namespace {
 
 /// Beyond this much work, a launch saved is not worth the candidates' compile time.
 constexpr double kLongestShared = 25;
+/// Beyond this, taking the moments again in every block costs more than the norm's own kernel.
+constexpr double kLongestNormed = 4;
 
 /// Where a form with persistent blocks leads, the others seldom win, and large layers are slow to
 /// time.
@@ -85,7 +87,8 @@ std::vector<Proposal> propose(const Problem& problem) {
   const Graph& graph = problem.region.graph;
   if (!has_atoms(problem) || problem.region.anchors().size() != kProducts ||
       std::ranges::any_of(graph.nodes, is_reduction) != kNormed ||
-      ((kProducts > 1 || kNormed) && roofline(problem) > kLongestShared)) {
+      ((kProducts > 1 || kNormed) &&
+       roofline(problem) > (kNormed ? kLongestNormed : kLongestShared))) {
     return {};
   }
   Emitter scratch(backend(), problem);
@@ -145,7 +148,6 @@ std::vector<Offer> offers_for(const Product& product, double share, Emitter& emi
   for (const Form* form : kForms) {
     for (Offer& offer : form->offer(product, emitter, setting)) {
       offer.tiling["form"] = form->name;
-
       all.push_back(std::move(offer));
     }
   }

@@ -126,7 +126,11 @@ inline bool shares_evenly(const Product& product, int columns) {
   return columns % (16 * product.layers()) == 0;
 }
 
-/// Weights that at most this many blocks read should not push activations out of the cache.
-constexpr int64_t kFewReaders = 32;
+/// Whether weights that so many blocks read should leave the cache first, and so not push
+/// activations out of it. They would do that even with room to spare.
+inline bool are_read_once(Expr readers, const Problem& problem) {
+  constexpr int64_t kFewReaders = 32;
+  return !problem.are_weights_cached && readers.evaluate(problem.usual) <= kFewReaders;
+}
 
 }  // namespace cupola::cuda

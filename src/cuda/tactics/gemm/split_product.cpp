@@ -56,7 +56,7 @@ bool ends_in_reductions(const Region& region, Value anchor, const Emitter& emitt
 
 template <bool kReduced>
 std::vector<Proposal> propose(const Problem& problem) {
-  const auto& [region, target, usual, device] = problem;
+  const auto& [region, target, usual, device, are_weights_cached] = problem;
   const Values anchors = region.anchors();
   if (!has_atoms(problem) || hardware_of(target).has.largest_cluster > 1 || anchors.size() != 1 ||
       !suits_any_atom(region.graph, anchors[0]) ||

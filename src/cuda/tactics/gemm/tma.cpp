@@ -9,12 +9,16 @@
 namespace cupola::cuda {
 namespace {
 
-TmaWork work_of(const Product& product, Planar planar, const Graph& graph) {
+/// A layer with taps that takes this many microseconds wants wide tiles.
+constexpr double kLongWithTaps = 5;
+/// In bytes of one tap's weights. Up to this, steps twice as long serve as well.
+constexpr int kWidestLongStep = 2048;
+
+TmaWork work_of(const Product& product, Planar planar, const Graph& graph, int step_bytes) {
   planar.result[3] = planar.result[3] * product.layers();
   const auto& [dtype, filter] = graph[planar.filter].type;
   const int64_t bytes = filter[3].value() * size_of(dtype);
   // Shorter steps spare a filter with many taps from multiplying zeros.
-  int step_bytes = 128;
   const bool has_taps = planar.down.taps * planar.along.taps > 1;
   while (step_bytes > 32 && !product.norm &&
          (bytes <= step_bytes / 2 || (has_taps && bytes % step_bytes != 0))) {
@@ -41,7 +45,16 @@ std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting
       (product.norm && defies_packing(emitter.graph(), planar->filter))) {
     return {};
   }
-  std::vector<Offer> offers = offer_tilings(work_of(product, *planar, emitter.graph()), setting);
+  const TmaWork work = work_of(product, *planar, emitter.graph(), kStepBytes);
+  std::vector<Offer> offers = offer_tilings(work, setting);
+  // A stage has every tap's weights, so those of a wide tile make a ring only in shorter steps.
+  const bool has_taps = planar->down.taps * planar->along.taps > 1;
+  for (int bytes = work.step_bytes / 2; bytes >= 32 && has_taps && setting.roofline > kLongWithTaps;
+       bytes /= 2) {
+    for (Offer& each : offer_tilings(work_of(product, *planar, emitter.graph(), bytes), setting)) {
+      if (each.columns * bytes > kWidestLongStep) offers.push_back(std::move(each));
+    }
+  }
   std::erase_if(offers, [&](const Offer& each) {
     return !shares_evenly(product, each.columns / each.tiling.get<TmaTiling>().column_groups);
   });
@@ -52,34 +65,34 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
              const Problem& problem) {
   const auto t = tiling.get<TmaTiling>();
   const Graph& graph = text.emitter().graph();
-  const TmaWork work = work_of(product, as_planar(text.emitter(), product.anchor).value(), graph);
+  const TmaWork work =
+      work_of(product, as_planar(text.emitter(), product.anchor).value(), graph, t.step_bytes);
   const Planar& planar = work.planar;
   const Footprint footprint = t.footprint(work, problem.target);
   const Expr columns = planar.result[3] / product.layers(), tiles = planar.tiles(t.height, t.width);
   const auto& [dtype, filter] = graph[planar.filter].type;
   const PatchLayout layout(work, t);
-  text.config(
-      work.atom,
-      t.roles(work).constants({{"kDown", planar.down},
-                               {"kAlong", planar.along},
-                               {"kChannels", filter[3]},
-                               {"kResultColumns", columns},
-                               {"kTileHeight", t.height},
-                               {"kTileWidth", t.width},
-                               {"kColumns", t.columns},
-                               {"kRowGroups", t.row_groups},
-                               {"kColumnGroups", t.column_groups},
-                               {"kDepthGroups", 1},
-                               {"kSplit", t.split},
-                               {"kStepBytes", work.step_bytes},
-                               {"kStages", t.stages},
-                               {"kThreads", 128 * t.row_groups * t.column_groups},
-                               {"kPlanes", layout.planes},
-                               {"kLineStep", layout.line_step},
-                               {"kPatchHeight", layout.height},
-                               {"kPatchWidth", layout.width},
-                               {"kReadOnce", tiles.evaluate(problem.usual) <= kFewReaders}}),
-      t.shared(work), wgmmas_for(work.atom, {.columns = t.columns / t.column_groups}));
+  text.config(work.atom,
+              t.roles(work).constants({{"kDown", planar.down},
+                                       {"kAlong", planar.along},
+                                       {"kChannels", filter[3]},
+                                       {"kResultColumns", columns},
+                                       {"kTileHeight", t.height},
+                                       {"kTileWidth", t.width},
+                                       {"kColumns", t.columns},
+                                       {"kRowGroups", t.row_groups},
+                                       {"kColumnGroups", t.column_groups},
+                                       {"kDepthGroups", 1},
+                                       {"kSplit", t.split},
+                                       {"kStepBytes", work.step_bytes},
+                                       {"kStages", t.stages},
+                                       {"kThreads", 128 * t.row_groups * t.column_groups},
+                                       {"kPlanes", layout.planes},
+                                       {"kLineStep", layout.line_step},
+                                       {"kPatchHeight", layout.height},
+                                       {"kPatchWidth", layout.width},
+                                       {"kReadOnce", are_read_once(tiles, problem)}}),
+              t.shared(work), wgmmas_for(work.atom, {.columns = t.columns / t.column_groups}));
 
   const Expr slices = ceil_div(planar.result[3], t.columns);
   const int box = product.partner ? t.columns / t.column_groups / 2 : t.columns;

@@ -45,6 +45,7 @@ Counts counts_of(const TmaWork& work, const TmaTiling& t, const Footprint& footp
   const double own_columns = 1. * t.columns / t.column_groups,
                area = t.height * t.width * t.columns;
   return {.kernel = "gemm/tma",
+          .long_kernel = "gemm/tma long",
           .footprint = footprint,
           .tiles = blocks,
           .at_once = footprint.resident,
@@ -125,8 +126,10 @@ std::vector<Offer> offer_tilings(const TmaWork& work, const Setting& setting) {
 
   for (TmaTiling t : pixel_tiles(work.planar, setting.usual)) {
     if (!fits_tma(work, t)) continue;
-    for (int tile : {16, 32, 48, 64, 80, 96, 128, 192, 256}) {
-      if (tile > 16 && balanced(columns, tile) <= tile - (tile > 128 ? 64 : 16)) continue;
+    t.step_bytes = work.step_bytes;
+    for (int tile : {16, 32, 48, 64, 80, 96, 128, 160, 192, 256}) {
+      const int gap = tile > 192 ? 64 : tile > 128 ? 32 : 16;
+      if (tile > 16 && balanced(columns, tile) <= tile - gap) continue;
       t.columns = tile;
       t.column_groups = t.row_groups == 1 && tile >= 96 ? 2 : 1;
       for (int split : {1, 2, 3, 4, 6, 8}) {

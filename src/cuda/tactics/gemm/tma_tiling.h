@@ -15,7 +15,7 @@ struct TmaWork {
 /// A config of kernels/gemm/tma.cuh, which says what the fields mean.
 struct TmaTiling {
   int height, width, row_groups;
-  int columns = 0, column_groups = 1, split = 1, stages = 0;
+  int columns = 0, column_groups = 1, split = 1, stages = 0, step_bytes = 0;
 
   [[nodiscard]] Roles roles(const TmaWork& work) const {
     return {.warpgroups = row_groups * column_groups + (work.has_norm ? 1 : 0),
@@ -25,7 +25,7 @@ struct TmaTiling {
   [[nodiscard]] Footprint footprint(const TmaWork& work, const Target& target) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TmaTiling, height, width, row_groups, columns, column_groups,
-                                   split, stages)
+                                   split, stages, step_bytes)
 
 /// The box of one plane, as tma::Layout describes it.
 struct PatchLayout {
