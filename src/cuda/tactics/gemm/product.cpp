@@ -17,8 +17,8 @@ namespace {
 
 /// Beyond this much work, a launch saved is not worth the candidates' compile time.
 constexpr double kLongestShared = 25;
-/// Beyond this, taking the moments again in every block costs more than the norm's own kernel.
-constexpr double kLongestNormed = 4;
+/// With more arithmetic, taking the moments again in every block costs more than a norm's kernel.
+constexpr int64_t kMostNormedFlops = 2'000'000'000;
 
 /// Where a form with persistent blocks leads, the others seldom win, and large layers are slow to
 /// time.
@@ -87,10 +87,13 @@ std::vector<Proposal> propose(const Problem& problem) {
   const Graph& graph = problem.region.graph;
   if (!has_atoms(problem) || problem.region.anchors().size() != kProducts ||
       std::ranges::any_of(graph.nodes, is_reduction) != kNormed ||
-      ((kProducts > 1 || kNormed) &&
-       roofline(problem) > (kNormed ? kLongestNormed : kLongestShared))) {
+      ((kProducts > 1 || kNormed) && roofline(problem) > kLongestShared)) {
     return {};
   }
+  const auto flops = [&](Value anchor) {
+    return flop_count(graph, graph[anchor]).evaluate(problem.usual);
+  };
+  if (kNormed && flops(problem.region.anchors()[0]) > kMostNormedFlops) return {};
   Emitter scratch(backend(), problem);
   const std::vector<Product> products = find_products(problem.region, scratch);
   if (products.empty()) return {};
@@ -99,8 +102,7 @@ std::vector<Proposal> propose(const Problem& problem) {
   // these sizes, so the shares are evened out.
   std::vector<double> work;
   for (Value anchor : problem.region.anchors())
-    work.push_back(std::sqrt(
-        1. + static_cast<double>(flop_count(graph, graph[anchor]).evaluate(problem.usual))));
+    work.push_back(std::sqrt(1. + static_cast<double>(flops(anchor))));
   const double total = std::accumulate(work.begin(), work.end(), 0.);
   std::vector<std::vector<Offer>> offers;
   for (size_t i = 0; i < kProducts; ++i)
