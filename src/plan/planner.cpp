@@ -129,14 +129,16 @@ class Planner {
     }
   }
 
-  /// Gives each search its share of the time that the regions take singly.
+  /// Gives each search its share of the time that the regions take singly. An estimate that no
+  /// kernel could reach must not starve its own search.
   void share_out() {
+    const auto time_of = [&](const Entry& entry) {
+      return std::max(least_time(entry.search), kLaunchMicroseconds / 2);
+    };
     double total = 0;
-    for (const Entry& entry : entries_) total += entry.is_run() ? 0 : least_time(entry.search);
-    if (total == 0) return;
+    for (const Entry& entry : entries_) total += entry.is_run() ? 0 : time_of(entry);
     for (Search& search : searches_) search.share = 0;
-    for (const Entry& entry : entries_)
-      searches_[entry.search].share += least_time(entry.search) / total;
+    for (const Entry& entry : entries_) searches_[entry.search].share += time_of(entry) / total;
   }
 
   /// Where regions can be grouped in several ways, a few candidates each show which ways deserve

@@ -214,8 +214,16 @@ def test_close_calls_are_settled_in_the_whole_graph(plant, tmp_path):
 def test_close_groupings_are_too(alone, together, is_kept, plant, tmp_path):
     """The pair has two steps. Taken singly, its regions have three, which claim 250."""
     pair = {"ops": ["sigmoid", "tanh"], "span": 2, "alone": alone, "together": together}
-    plant(*candidates((50, 50)), pair | {"estimate": 1e9 if is_kept else 0})
+    plant(*candidates((50, 50)), pair | {"estimate": 7 if is_kept else 0})
     assert [any("span" in each for each in chosen_at(level, tmp_path)) for level in (2, 3)] == [
         not is_kept,
         is_kept,
     ]
+
+
+@pytest.mark.parametrize(("estimate", "is_timed"), [(7, True), (1e9, False)])
+def test_a_grouping_with_a_hopeless_estimate_is_not_timed(estimate, is_timed, plant, tmp_path):
+    pair = {"ops": ["sigmoid", "tanh"], "span": 2, "alone": 1, "together": 1, "estimate": estimate}
+    plant(*candidates((50, 50)), pair)
+    assert not any("span" in each for each in chosen_at(0, tmp_path))
+    assert any("span" in each for each in chosen_at(1, tmp_path)) == is_timed
