@@ -75,6 +75,14 @@ def test_roi_align(channels, device):
     check(function, [randn(2, channels, 9, 12), regions()], device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_roi_align_of_few_regions_in_a_large_image(dtype, device):
+    def function(x, regions):
+        return [ops.roi_align(x[:, 1:], regions, (3, 2), 1, samples) for samples in (-1, 2)]
+
+    check(function, [randn(2, 6, 41, 30), regions()], device, dtype)
+
+
 def test_roi_align_after_a_threshold_and_in_half_precision(device):
     def function(x, regions):
         return ops.roi_align(x, [regions[regions[:, 0] > 0, 1:]], 2, 0.5, 2)

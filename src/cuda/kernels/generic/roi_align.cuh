@@ -1,7 +1,7 @@
 #pragma once
 
 // The mean of bilinear samples in each bin of each region. A thread takes a run of one bin's
-// channels, so a warp reads whole pixels.
+// channels, so a warp reads whole pixels. Of a planar image, a warp takes one channel of many bins.
 
 #include "core/pdl.cuh"
 
@@ -31,31 +31,34 @@ struct Samples {
 
 struct RoiShape {
   i64 images, height, width, channels, regions, rows, columns;
+  i64 image_stride, y_stride, x_stride, channel_stride;
 };
 
-/// `Width` divides the channels.
-template <int Width, int Fixed, class T>
+/// `Width` divides the channels, and is 1 if `Planar`.
+template <int Width, int Fixed, bool Planar, class T>
 CUPOLA_DEVICE void roi_align(const T* x, const i64* images, const Wide<T>* grids, T* to,
                              RoiShape shape) {
   using F = Wide<T>;
-  const i64 element = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * Width;
-  const i64 bin = element / shape.channels, region = bin / (shape.rows * shape.columns);
+  const i64 number = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * Width;
+  const i64 bins = shape.rows * shape.columns, region = number / (bins * shape.channels);
+  const i64 bin = (Planar ? number : number / shape.channels) % bins;
+  const i64 channel = (Planar ? number / bins : number) % shape.channels;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (region >= shape.regions) return;
 
   const F* grid = grids + region * 4;
-  const i64 image = images[region], row = bin / shape.columns % shape.rows;
+  const i64 image = images[region], row = bin / shape.columns;
   const Samples<F, Fixed> down{grid[0] + F(row) * grid[2], grid[2], shape.height};
   const Samples<F, Fixed> across{grid[1] + F(bin % shape.columns) * grid[3], grid[3], shape.width};
   const bool exists = 0 <= image && image < shape.images;
   F sums[Width] = {};
   if (exists) {
-    x += image * shape.height * shape.width * shape.channels + element % shape.channels;
+    x += image * shape.image_stride + channel * shape.channel_stride;
     down.for_each_tap([&](i64 y, F y_weight) {
       across.for_each_tap([&](i64 column, F weight) {
         const Run<T, Width> pixel =
-            load_run<Width>(x + (y * shape.width + column) * shape.channels);
+            load_run<Width>(x + y * shape.y_stride + column * shape.x_stride);
 #pragma unroll
         for (int i = 0; i < Width; ++i) sums[i] += y_weight * weight * widen(pixel.at[i]);
       });
@@ -65,5 +68,5 @@ CUPOLA_DEVICE void roi_align(const T* x, const i64* images, const Wide<T>* grids
 #pragma unroll
   for (F& sum : sums)
     sum = !exists ? F(__uint_as_float(0x7fc00000)) : count < 1 ? sum : sum / count;
-  store_run<Width>(to + element, sums);
+  store_run<Width>(to + (region * bins + bin) * shape.channels + channel, sums);
 }
