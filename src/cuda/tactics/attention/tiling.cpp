@@ -105,7 +105,7 @@ std::vector<AttentionTiling> wgmma_tilings(const Sizes& sizes, const Target& tar
     key_choices.insert(whole_units(tiles_over(keys, tiles_over(keys, most)), 16));
   }
   std::vector<AttentionTiling> tilings;
-  for (int warpgroups : {1, 2, 3}) {
+  for (int warpgroups : {1, 2, 3, 4}) {
     for (int keys : key_choices) {
       for (int columns : column_choices(sizes, 16)) {
         AttentionTiling t{Form::wgmma, warpgroups * Sizes::kWarpgroupQueries, keys, columns,
@@ -296,7 +296,7 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
   }
   if (tensor_cores && hardware_of(target).has.wgmma && atom_for(node)->transposes && has_keys &&
       sizes.width % 4 == 0 && !sizes.skips && !sizes.rounds_weights) {
-    shortlist(wgmma_tilings(sizes, target), 4, sizes, cost, proposals);
+    shortlist(wgmma_tilings(sizes, target), 5, sizes, cost, proposals);
   }
   // These kernels are slow to compile. The first stays, as the others are checked against it.
   const double hopeless = 2 * std::ranges::min(proposals, {}, &Proposal::microseconds).microseconds;
