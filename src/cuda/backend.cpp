@@ -28,11 +28,14 @@ int64_t cache_bytes(const Target& target) {
 const Backend& backend() {
   static const std::array tactics{
       kGenerated,
+      kGeneratedWithInput,
       kProduct,
       kNormedProduct,
       kTwoProducts,
       kThreeProducts,
       kGatedProduct,
+      kProductsAcrossNorm,
+      kGateAcrossNorm,
       kGemv,
       kSummedProducts,
       kRelayedProduct,

@@ -6,22 +6,51 @@
 #include "plan/live_matrices.h"
 
 namespace cupola {
+namespace {
 
-std::string format_as(const Candidate& candidate) {
-  return fmt::format("the tactic {} with {}", candidate.tactic, candidate.config.dump());
-}
-
-std::vector<Candidate> propose(const Region& region, int span, const PlanOptions& options) {
+/// What `ask` gets from each tactic, as candidates.
+std::vector<Candidate> collect(const Region& region, int span, const PlanOptions& options,
+                               const std::function<std::vector<Proposal>(const Tactic&)>& ask) {
   std::vector<Candidate> candidates;
   for (const Tactic& tactic : options.backend.tactics) {
     if (tactic.may_grow ? span < tactic.span : span != tactic.span) continue;
-    for (auto& [config, microseconds, basis] : tactic.propose(problem_of(region, options))) {
+    for (auto& [config, microseconds, basis] : ask(tactic)) {
       candidates.push_back({std::string(tactic.name), std::move(config), microseconds});
       candidates.back().basis = std::move(basis);
     }
   }
   drop_packers(candidates, region, span > 1, options);
   return candidates;
+}
+
+std::vector<Ranked> as_ranked(const std::vector<Candidate>& ranking) {
+  std::vector<Ranked> ranked;
+  ranked.reserve(ranking.size());
+  for (const Candidate& each : ranking)
+    ranked.push_back({each.tactic, each.config, each.microseconds});
+  return ranked;
+}
+
+}  // namespace
+
+std::string format_as(const Candidate& candidate) {
+  return fmt::format("the tactic {} with {}", candidate.tactic, candidate.config.dump());
+}
+
+std::vector<Candidate> propose(const Region& region, int span, const PlanOptions& options) {
+  return collect(region, span, options, [&](const Tactic& tactic) {
+    return tactic.propose ? tactic.propose(problem_of(region, options)) : std::vector<Proposal>();
+  });
+}
+
+std::vector<Candidate> propose_bridges(const Region& region, int span,
+                                       const std::vector<Candidate>& before,
+                                       const std::vector<Candidate>& after,
+                                       const PlanOptions& options) {
+  return collect(region, span, options, [&](const Tactic& tactic) {
+    if (!tactic.bridge) return std::vector<Proposal>();
+    return tactic.bridge(problem_of(region, options), as_ranked(before), as_ranked(after));
+  });
 }
 
 Candidate plainest(const Region& region, const PlanOptions& options) {

@@ -29,6 +29,12 @@ inline Problem problem_of(const Region& region, const PlanOptions& options) {
 /// What the tactics that take `span` regions at once propose, in the back end's order.
 std::vector<Candidate> propose(const Region& region, int span, const PlanOptions& options);
 
+/// The same for the tactics that bridge a region, given the rankings on either side of it.
+std::vector<Candidate> propose_bridges(const Region& region, int span,
+                                       const std::vector<Candidate>& before,
+                                       const std::vector<Candidate>& after,
+                                       const PlanOptions& options);
+
 /// The proposal that is surest to be right, however slow.
 Candidate plainest(const Region& region, const PlanOptions& options);
 

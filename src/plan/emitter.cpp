@@ -124,6 +124,12 @@ Operand Emitter::workspace(int64_t bytes) {
 
 void Emitter::add(Step step) { variant().steps.push_back(std::move(step)); }
 
+void Emitter::describe(const Graph& work, std::string_view tactic) {
+  Note& note = variant().steps.back().note;
+  note = note_of(work, tactic);
+  note_origins(note, work);
+}
+
 void Emitter::allow_in_place(Value result, Value input) {
   Step& step = variant().steps.back();
   const auto positions = [&](Value value) {

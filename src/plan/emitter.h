@@ -52,6 +52,8 @@ class Emitter {
   Operand scratch(Expr bytes);
   Operand workspace(int64_t bytes);
   void add(Step step);
+  /// For a tactic with several main steps: the report rates the one added last by this `work`.
+  void describe(const Graph& work, std::string_view tactic);
   /// The step added last is right even if its `result` is at the very address of `input`, which may
   /// be a view. The linker puts it there if the sizes are equal and no later step reads `input`.
   void allow_in_place(Value result, Value input);

@@ -87,6 +87,14 @@ Note note_of(const Graph& graph, std::string_view tactic) {
   return note;
 }
 
+void note_origins(Note& note, const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    if (!is_work(node)) continue;
+    add_once(note.modules, node.origin.module);
+    add_once(note.sources, node.origin.source);
+  }
+}
+
 void annotate(std::span<Step> steps, const Graph& region, std::string_view tactic,
               double microseconds) {
   // Generic steps already name their ops. The tactic's own do the rest.
@@ -103,11 +111,7 @@ void annotate(std::span<Step> steps, const Graph& region, std::string_view tacti
       step.note = {.tactic = std::string(tactic), .ops = rest};
       if (!std::exchange(is_work_noted, true)) note_work(step.note, region);
     }
-    for (const Node& node : region.nodes) {
-      if (!is_work(node)) continue;
-      add_once(step.note.modules, node.origin.module);
-      add_once(step.note.sources, node.origin.source);
-    }
+    if (step.note.modules.empty()) note_origins(step.note, region);
   }
   if (!steps.empty()) steps[0].note.microseconds = microseconds;
 }

@@ -25,10 +25,11 @@ class Planner {
       : partition_(partition), weights_(weights), options_(options), compiler_(options) {}
 
   Planned run() {
-    open_searches();
+    open_searches(&Planner::entries_from);
     glance_at_runs();
     Round(searches_of(&Entry::is_hopeful), options_, compiler_).finish();
     drop_untaken_runs();
+    bridge_regions();
     WholeGraph whole{searches_, std::vector<bool>(searches_.size()), format_as(partition_.graph()),
                      [&](const Picks& picks) { return sites(picks); },
                      [&](const Picks& picks) { return link(picks); }};
@@ -45,7 +46,7 @@ class Planner {
   struct Entry {
     Site site;
     int first, end;
-    size_t search;
+    size_t search = 0;
     bool is_hopeful = true;
 
     [[nodiscard]] bool is_run() const { return end > first + 1; }
@@ -55,6 +56,7 @@ class Planner {
   [[nodiscard]] std::vector<Entry> entries_from(int first) const {
     std::vector<Entry> entries;
     std::vector<Tactic> takers(options_.backend.tactics.begin(), options_.backend.tactics.end());
+    std::erase_if(takers, [](const Tactic& tactic) { return tactic.bridge; });
     for (int span = 1; first + span <= partition_.size() && !takers.empty(); ++span) {
       const auto is_offered = [&](const Tactic& tactic) { return tactic.span <= span; };
       if (std::ranges::none_of(takers, is_offered)) continue;
@@ -65,16 +67,38 @@ class Planner {
       });
       // One kernel cannot both read a tensor's neighbourhoods and overwrite it.
       if (span > 1 && partition_.is_in_place(site)) continue;
-      entries.push_back({std::move(site), first, first + span, 0});
+      entries.push_back({std::move(site), first, first + span});
     }
     return entries;
   }
 
-  /// One for each distinct region or run, so that a repeated block is tuned once.
-  void open_searches() {
+  /// The runs from `first` that some tactic could bridge.
+  [[nodiscard]] std::vector<Entry> bridges_from(int first) const {
+    std::set<int> spans;
+    for (const Tactic& tactic : options_.backend.tactics) {
+      if (tactic.bridge && entry_for(first + 2, first + tactic.span)) spans.insert(tactic.span);
+    }
+    std::vector<Entry> entries;
+    for (int span : spans) {
+      Site site = partition_.site(first, span);
+      if (!partition_.is_in_place(site)) entries.push_back({std::move(site), first, first + span});
+    }
+    return entries;
+  }
+
+  /// Null if no tactic takes those regions together.
+  [[nodiscard]] const Entry* entry_for(int first, int end) const {
+    const auto from_there = std::ranges::equal_range(entries_, first, {}, &Entry::first);
+    const auto found = std::ranges::find(from_there, end, &Entry::end);
+    return found == from_there.end() ? nullptr : &*found;
+  }
+
+  /// Adds the entries that `from` gives for each region. There is one search for each distinct
+  /// region or run, so that a repeated block is tuned once.
+  void open_searches(std::vector<Entry> (Planner::*from)(int first) const) {
     std::vector<std::vector<std::pair<std::string, Entry>>> by_first(partition_.size());
     parallel_for(partition_.size(), [&](int64_t first) {
-      for (Entry& entry : entries_from(static_cast<int>(first))) {
+      for (Entry& entry : (this->*from)(static_cast<int>(first))) {
         std::string text = fmt::format("{} {}", entry.end - entry.first, entry.site.region);
         by_first[first].emplace_back(std::move(text), std::move(entry));
       }
@@ -88,6 +112,7 @@ class Planner {
         entries_.push_back(std::move(entry));
       }
     }
+    std::ranges::stable_sort(entries_, {}, &Entry::first);
   }
 
   std::vector<Search*> searches_of(const std::function<bool(const Entry&)>& wanted) {
@@ -168,6 +193,33 @@ class Planner {
       entries_[i].is_hopeful =
           !in_run[all[i].first] || extra[i] <= kLongestDetour * all[i].microseconds;
     }
+  }
+
+  /// Tunes the runs that are made of their regions' best kernels.
+  void bridge_regions() {
+    const size_t known = searches_.size();
+    open_searches(&Planner::bridges_from);
+    std::map<size_t, const Entry*> opened;
+    for (const Entry& entry : entries_) {
+      if (entry.search >= known) opened.try_emplace(entry.search, &entry);
+    }
+    parallel_for(std::ssize(opened), [&](int64_t i) {
+      const Entry& entry = *opened.at(known + i);
+      const int first = entry.first;
+      const size_t before = entry_for(first, first + 1)->search,
+                   between = entry_for(first + 1, first + 2)->search,
+                   after = entry_for(first + 2, entry.end)->search;
+      Search& search = searches_[entry.search];
+      search.is_bridge = true;
+      search.limit = least_time(before) + least_time(between) + least_time(after);
+      estimate_bridges(search, searches_[before], searches_[after], options_);
+    });
+    drop_untaken_runs();
+    share_out();
+    Round(searches_of([&](const Entry& entry) { return entry.search >= known; }), options_,
+          compiler_)
+        .finish();
+    drop_untaken_runs();
   }
 
   [[nodiscard]] std::vector<Run> runs(const std::function<double(size_t search)>& cost) const {

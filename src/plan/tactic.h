@@ -29,6 +29,13 @@ struct Proposal {
   Json basis = {};  ///< What the guess is made of, which the dump shows.
 };
 
+/// A tactic's config for some regions, with its time if it has been timed, and else its estimate.
+struct Ranked {
+  std::string_view tactic;
+  Json config;
+  double microseconds;
+};
+
 struct Tactic {
   std::string_view name;
   /// None if it does not apply. Proposals must not depend on anything but the problem. Many threads
@@ -47,6 +54,11 @@ struct Tactic {
   bool (*may_grow)(const Problem& problem) = nullptr;
   /// Roughly how many times as long as a small product's its kernels take to compile.
   double compile_cost = 1;
+  /// In place of `propose`, for a tactic that has the kernels on either side of a run's second
+  /// region do its work. There are too many pairs of those to time, so it is asked once the first
+  /// region has been ranked, and the regions from the third on.
+  std::vector<Proposal> (*bridge)(const Problem& problem, std::span<const Ranked> before,
+                                  std::span<const Ranked> after) = nullptr;
 };
 
 /// Device code by name, before it is compiled.

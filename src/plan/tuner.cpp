@@ -35,11 +35,14 @@ int most_timed(const Search& search, const PlanOptions& options, double compile_
   return options.level > kDefaultLevel ? most : std::min(most, std::max(earned, kTimedByLevel[1]));
 }
 
+std::vector<Candidate> sorted_within(double limit, std::vector<Candidate> candidates) {
+  std::erase_if(candidates, [&](const Candidate& each) { return each.microseconds > limit; });
+  std::ranges::stable_sort(candidates, {}, &Candidate::microseconds);
+  return candidates;
+}
+
 std::vector<Candidate> by_estimate(const Search& search, const PlanOptions& options) {
-  std::vector<Candidate> sorted = propose(search.region, search.span, options);
-  std::erase_if(sorted, [&](const Candidate& each) { return each.microseconds > search.limit; });
-  std::ranges::stable_sort(sorted, {}, &Candidate::microseconds);
-  return sorted;
+  return sorted_within(search.limit, propose(search.region, search.span, options));
 }
 
 /// Each tactic's first proposals in an estimated ranking, less the hopeless ones.
@@ -74,9 +77,9 @@ std::vector<Candidate> ranking_of(std::vector<Candidate> finishers) {
 
 std::string key_of(const Search& search, const PlanOptions& options) {
   const int copies = copies_to_stay_cold(search.region, options);
-  return tuning_key(
-      fmt::format("{} {} {} {}", search.span, copies, options.are_weights_cached(), search.region),
-      options);
+  return tuning_key(fmt::format("{} {} {} {} {}", search.span, search.is_bridge, copies,
+                                options.are_weights_cached(), search.region),
+                    options);
 }
 
 bool wants_timings(const PlanOptions& options) {
@@ -136,6 +139,13 @@ void estimate(const std::vector<Search*>& searches, const PlanOptions& options) 
     search.ranking = by_estimate(search, offline);
     if (!options.device) search.proposals = search.ranking;
   });
+}
+
+void estimate_bridges(Search& search, const Search& before, const Search& after,
+                      const PlanOptions& options) {
+  search.proposals = search.ranking = sorted_within(
+      search.limit,
+      propose_bridges(search.region, search.span, before.ranking, after.ranking, options));
 }
 
 void prefetch(const std::vector<Search*>& searches, const PlanOptions& options,

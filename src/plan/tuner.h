@@ -18,6 +18,7 @@ struct Search {
   std::optional<std::vector<Candidate>> proposals = {};
   double share = 1;         ///< Roughly how much of a call its sites take.
   double limit = INFINITY;  ///< Proposals with a higher estimate are not worth compiling.
+  bool is_bridge = false;   ///< Whether its proposals are those of Tactic::bridge alone.
 };
 
 /// Ranks some searches at one level. Their kernels compile in the background from its construction
@@ -46,6 +47,11 @@ class Round {
 /// Ranks searches by the cost model, where a Round may later time them. It asks no library for its
 /// proposals, which takes long.
 void estimate(const std::vector<Search*>& searches, const PlanOptions& options);
+
+/// Ranks the bridges for a search by their estimates. `before` has ranked its first region, and
+/// `after` those from the third on.
+void estimate_bridges(Search& search, const Search& before, const Search& after,
+                      const PlanOptions& options);
 
 /// Starts compiling most of what a later Round of these estimated searches will time, so that the
 /// compiler has work while that waits for the libraries.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 from torchvision.ops import nms, roi_align
 
-from support import convolutional, few_rows, narrow_layers, products
+from support import convolutional, few_rows, narrow_layers, normed, products
 from support.harness import build, place
 
 
@@ -79,6 +79,7 @@ def others():
         (products.Block(InBytes(*block[::2], nn.Conv2d(144, 24, 1))), [randn(1, 56, 56, 24)]),
         (InBytes(nn.Linear(64, 256), nn.Linear(256, 64)), [torch.empty(50_000, 64)]),
         products.case(products.normed, 1),
+        (gate := normed.across_norm(768, 2304, gated=True), normed.inputs_for(gate, 128)),
         products.case(products.gate, 1),
         products.case(products.pooled_stem, 3),
         (products.first_layers(), [torch.empty(64, 3, 224, 224)]),

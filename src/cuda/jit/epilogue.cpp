@@ -49,6 +49,7 @@ Epilogue Epilogue::storing(const Emitter& emitter, const Results& results, int64
   Epilogue epilogue(lower_results(emitter, results, widest));
   const auto& [subgraph, program] = epilogue.part_;
   epilogue.stored_ = results.values;
+  epilogue.shows_first_ = results.shows_first;
   std::vector own(program.code.size(), before_wait);
   for (int i = 0; i < std::ssize(program.code); ++i) {
     const Instruction& x = program.code[i];
@@ -239,7 +240,7 @@ void Epilogue::print_finish(Printer& printer, Writer& out) const {
                printer.value(factors[1]));
     });
   }
-  if (keeps_first_) {
+  if (keeps_first_ || shows_first_) {
     printer.for_lanes(true, [&] { out.line("kept[lane] = {};", printer.value(kept())); });
   }
   for (int i = keeps_first_ ? 1 : 0; i < std::ssize(stored_); ++i)
@@ -347,7 +348,17 @@ bool ends_in(const Emitter& emitter, const Values& outputs, Value anchor) {
   const auto is_head = [](const Node& node) {
     return category(node.op) == Category::anchor || node.op == Op::reduce;
   };
-  return std::ranges::none_of(emitter.remainder(outputs, {anchor}).graph.nodes, is_head) &&
+  const auto [work, leaves] = emitter.remainder(outputs, {anchor});
+  // A transposition may keep the shape, and yet take each sum to another thread's result.
+  std::vector<bool> follows(work.size());
+  for (Value value = 0; value < work.size(); ++value) {
+    const Node& node = work[value];
+    const bool reads_sums = std::ranges::any_of(node.operands, [&](Value v) { return follows[v]; });
+    if (reads_sums && category(node.op) != Category::scalar && node.op != Op::reshape) return false;
+    follows[value] =
+        reads_sums || (node.op == Op::input && leaves[node.integer("index")] == anchor);
+  }
+  return std::ranges::none_of(work.nodes, is_head) &&
          std::ranges::all_of(outputs, [&](Value output) {
            return graph[output].type.shape == graph[anchor].type.shape;
          });

@@ -14,19 +14,21 @@ struct Results {
   Values earlier = {};  ///< What the product reads, if this kernel computes it too.
   /// The anchor, if the values read it through views, and so are not in its shape.
   std::optional<Value> sums = {};
-  /// The reductions that a row's two moments stand for.
+  /// A normalised row's mean and scale, which it is given.
   std::array<std::optional<Value>, 2> moments = {};
   int64_t widest_run = 8;  ///< A power of two.
   /// Which row of the values a row of a batch is, if the batches do not lie one after another.
   std::function<Expr(Expr batch, Expr row)> row_of = {};
   /// More sums in the shape of `sums`, such as a gate's. A run of them follows each run of those.
   std::optional<Value> partner = {};
+  bool shows_first = false;  ///< Whether it leaves the first value in `kept`, and stores it too.
 };
 
 /// The columns of a panel that a staged epilogue writes. Its rows have 64 or 128 bytes, and a lane
 /// holds 8 or 16 of its columns.
+constexpr int kNarrowPanel = 32, kWidePanel = 64;
 inline int panel_columns(DType result, bool is_narrow) {
-  return size_of(result) == 1 || (size_of(result) == 2 && !is_narrow) ? 64 : 32;
+  return size_of(result) == 1 || (size_of(result) == 2 && !is_narrow) ? kWidePanel : kNarrowPanel;
 }
 
 /// A program on a product's sums, with its instructions sorted by when they can run.
@@ -73,6 +75,7 @@ class Epilogue {
   Part part_;
   Values stored_;             ///< The results that it has pointers to.
   bool keeps_first_ = false;  ///< Which it then does not store.
+  bool shows_first_ = false;
   std::vector<Phase> phases_;
   std::map<int, std::string> supplied_;  ///< What finish() has at hand, and how to spell it.
   /// Loads that stay as they are until finish(), since widening them would wait for them.

@@ -6,11 +6,14 @@
 
 namespace cupola::cuda {
 
-extern const Tactic kGenerated;  ///< A kernel printed from the region's scalar program.
+/// A kernel printed from a scalar program: a region's, or a norm's with the work that it reads.
+extern const Tactic kGenerated, kGeneratedWithInput;
 /// Our own matmul and convolution: alone, with the norm before it, and two or three side by side.
 extern const Tactic kProduct, kNormedProduct, kTwoProducts, kThreeProducts;
 /// Two layers on one input whose results only meet element by element.
 extern const Tactic kGatedProduct;
+/// A product, the norm of its rows, and a layer or a gate's two after that, as two kernels.
+extern const Tactic kProductsAcrossNorm, kGateAcrossNorm;
 /// Products of a few rows by large weights, with the norm before them and the stores after them.
 extern const Tactic kGemv;
 extern const Tactic kSideBySide;      ///< Small regions of scalar work, as one kernel.

@@ -12,7 +12,7 @@
 #include "core/pdl.cuh"
 #include "gemm/cp_async_loader.cuh"
 #include "gemm/cp_async_math.cuh"
-#include "gemm/moments.cuh"
+#include "gemm/row_moments.cuh"
 
 namespace cp_async {
 
@@ -33,7 +33,8 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
 
   using Math = Choose<Config::kWarpgroups, WarpgroupMath<Config>, WarpMath<Config>>;
   using Tile = Pixels<Index, 1, kRows>;
-  using Results = DirectStore<Config, Epilogue, Tile, decltype(Math::sums)>;
+  using Results =
+      DirectStore<Config, EpilogueWith<Epilogue, Norm>, Tile, decltype(Math::sums), Norm>;
 
   auto& shared = dynamic_shared<typename Config::Shared>();
 
@@ -86,8 +87,9 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
   for (int step = 0; step < kPrefetched && step < steps; ++step)
     rights.fill(shared.right[step], step);
   Math math;
-  Results results(epilogue, {tile, batch, column, sizes.columns, rank}, math.sums, shared);
-  Moments<Config, Norm, Tile, Config::kThreads> moments(norm, tile, slice);
+  Results results(epilogue_with(epilogue, norm), {tile, batch, column, sizes.columns, rank},
+                  math.sums, shared);
+  Moments<Config, Norm, Tile, Config::kThreads> moments(norm, tile, slice * kSplit + rank);
   lefts.prepare();
   if constexpr (kSplit > 1) wait_for_cluster();
   wait_for_previous_kernel();
@@ -147,9 +149,8 @@ CUPOLA_DEVICE void run(u32 number, Sizes<typename Config::Index> sizes, const Le
   trigger.reach(Trigger::kAfterMath);
 
   moments.share(shared.moments);
-  if constexpr (kSplit == 1 && (Config::kDepthGroups > 1 || !is_same<Norm, NoNorm>))
-    __syncthreads();
-  results.finish(math.sums, shared.moments);
+  if constexpr (kFolds<Norm> || (kSplit == 1 && Config::kDepthGroups > 1)) __syncthreads();
+  results.finish(math.sums, shared.moments, norm);
   moments.store_normalized(shared.moments);
 }
 

@@ -13,13 +13,15 @@
 // Two inputs add to the same sums, unless their scales differ. Those of the steps from kFirstSteps
 // on are then the epilogue's partner.
 
+#include "gemm/persistent_norm.cuh"
 #include "gemm/persistent_relay.cuh"
 #include "mma/pipeline.cuh"
 
 namespace persistent {
 
-/// `Next` is a Layer for gemm/persistent_relay.cuh, or NoLayer.
-template <class Layer, class Next>
+/// `Next` is a Layer for gemm/persistent_relay.cuh, or NoLayer. `Norm` is for
+/// gemm/persistent_norm.cuh.
+template <class Layer, class Next, class Norm>
 class Block {
   using Config = typename Layer::Config;
   using Index = typename Config::Index;
@@ -51,11 +53,12 @@ class Block {
   static_assert(kResident || kTaps == 1);
 
  public:
-  CUPOLA_DEVICE Block(Worker worker, const Layer& layer, const Next& next, Sizes<Index> sizes,
-                      bool backwards)
+  CUPOLA_DEVICE Block(Worker worker, const Layer& layer, const Next& next, const Norm& norm,
+                      Sizes<Index> sizes, bool backwards)
       : shared_(dynamic_shared<Shared>()),
         layer_(layer),
         next_(next),
+        norm_(norm),
         sizes_(sizes),
         tiles_(worker, sizes, backwards) {}
 
@@ -140,6 +143,7 @@ class Block {
     for (u32 round = kPingPong ? warpgroup : 0; tiles_.has(round); round += kTilesAtOnce) {
       const Place corner = tiles_.at(round).template below<Config>(first_row + warp % 4 * kMmaRows);
       results.move_to(corner, kKeepsVectors && round >= kTilesAtOnce);
+      TileNorm<Layer, Norm> folded(norm_, results, corner);
       typename Results::WarpSums sums = {};
       if constexpr (kPingPong && kHasResidual) results.fetch_residual(residual);
       if (round > 0) pipeline_.wait_for_turn();
@@ -171,13 +175,21 @@ class Block {
       if constexpr (kFirstSteps > 0) start(0, kFirstSteps, sums), await(kFirstSteps);
       start(kFirstSteps, kSteps, sums + (kFirstSteps > 0 ? Config::kColumns / kMmaColumns : 0));
       tiles_.has(round + 1) ? pipeline_.pass_turn() : trigger.reach(Trigger::kAfterLoad);
+      folded.merge();
       await(kSteps);
 
       if constexpr (kHasResidual) residual.wait(round / kTilesAtOnce);
       if constexpr (kRelays) {
         relay(next_, shared_, sizes_, corner, warp, [&](auto keep) { results.finish(sums, keep); });
+      } else if constexpr (kFolds<Norm>) {
+        folded.correct(sums);
+        results.finish(sums, kKeepNothing, [&](int i, int half) { return folded.scale(i, half); });
+      } else if constexpr (kMeasures<Norm>) {
+        TileMeasure<Layer, Norm> measure;
+        results.finish(sums, [&](int i, int j, const auto& values) { measure.add(i, j, values); });
+        measure.store(norm_, results, corner);
       } else {
-        results.finish(sums, [](int, const auto&) {});
+        results.finish(sums, kKeepNothing);
       }
     }
     trigger.reach(Trigger::kAfterMath);
@@ -217,6 +229,7 @@ class Block {
   Shared& shared_;
   const Layer& layer_;
   const Next& next_;
+  const Norm& norm_;
   const Sizes<Index> sizes_;
   const Tiles<Config> tiles_;
   const Pipeline<Config> pipeline_;

@@ -31,7 +31,7 @@ CUPOLA_DEVICE void relay(const Layer& layer, Shared& shared, const Sizes<Index>&
   using Config = typename Layer::Config;
   constexpr int kFragments = Config::kDepth / Config::Atom::kDepth, kPairs = kStepChunks / 2;
   FragmentA left[kFragments];
-  finish([&](int panel, const auto& values) {
+  finish([&](int, int panel, const auto& values) {
     constexpr int kWords = sizeof(values) / 4;
     CUPOLA_UNROLL for (int word = 0; word < kWords; ++word) {
       left[(panel * kWords + word) / 4].at[word % 4] = values[word % 2][word / 8].at[word / 2 % 4];
@@ -50,7 +50,7 @@ CUPOLA_DEVICE void relay(const Layer& layer, Shared& shared, const Sizes<Index>&
     }
   });
   wait_for_wgmmas<0>(sums);
-  results.finish(sums, [](int, const auto&) {});
+  results.finish(sums, kKeepNothing);
 }
 
 }  // namespace persistent

@@ -28,6 +28,8 @@ struct Layer {
   CUPOLA_DEVICE void prefetch() const { filter.prefetch(), result.prefetch(), residual.prefetch(); }
 };
 
+constexpr auto kKeepNothing = [](int, int, const auto&) {};
+
 template <class Layer>
 class PanelStore {
   using Config = typename Layer::Config;
@@ -36,13 +38,14 @@ class PanelStore {
   using Result = typename Config::Result;
   using Panel = ::Panel<Result, kMmaRows, false, Layer::kPanelColumns * sizeof(Result)>;
   static constexpr int kWidth = Epilogue::kWidth, kBuffers = Config::kBuffers;
-  static constexpr int kDown = Config::kConsumerRows / kWarpgroupRows;
   static constexpr int kAcross = Config::kColumns / Layer::kPanelColumns;
   static constexpr int kChunks = 2 * kWidth / kChunkElements<Result>;  // Of a lane, in a row.
+
+ public:
+  static constexpr int kDown = Config::kConsumerRows / kWarpgroupRows;
   static_assert(Config::kHasResidual ? kBuffers == kDown * kAcross
                                      : kDown * kAcross % kBuffers == 0);
 
- public:
   using Buffer = typename Panel::Buffer;
   using Buffers = Buffer[kBuffers];
   using Accumulator = typename Config::Atom::Accumulator;
@@ -72,9 +75,27 @@ class PanelStore {
     __syncwarp();
   }
 
-  /// The residual must have landed. Calls keep(j, values) for each panel, with its place across.
-  template <class Keep>
-  CUPOLA_DEVICE void finish(const WarpSums& sums, Keep keep) {
+  /// One that is not inside the result has the number of one that is.
+  struct Row {
+    Index row;
+    bool is_inside;
+  };
+
+  /// One of this lane's two rows in block i of the sums.
+  CUPOLA_DEVICE Row row_of(int i, int half) const {
+    const auto [column, x, y, image] =
+        panel_at(i, 0).template below<Config>(8 * half + fragment_row());
+    const bool is_inside = (x < sizes_.width) & (y < sizes_.height) & (image < sizes_.images);
+    return {is_inside
+                ? image * sizes_.height * sizes_.width + y * sizes_.y_stride + x * sizes_.x_stride
+                : 0,
+            is_inside};
+  }
+
+  /// The residual must have landed. Calls keep(i, j, values) for each panel, with its place down
+  /// and across. The sums of row_of(i, half) are first multiplied by any scale(i, half).
+  template <class Keep, class... Scale>
+  CUPOLA_DEVICE void finish(const WarpSums& sums, Keep keep, Scale... scale) {
     if constexpr (!Config::kPrefetchesEarly) prefetch_first();
     unrolled<kAcross>([&](int j) {
       if (j + Config::kPanelsAhead < kAcross) prefetch(j + Config::kPanelsAhead);
@@ -82,8 +103,8 @@ class PanelStore {
         auto& buffer = buffers_[(j * kDown + i) % kBuffers];
         Values values;
         compute(i, j, &sums[(i * Layer::kSumColumns + j * Layer::kPanelColumns) / kMmaColumns],
-                buffer, values);
-        keep(j, values);
+                buffer, values, scale...);
+        keep(i, j, values);
         store(panel_at(i, j), values, buffer);
       }
     });
@@ -122,15 +143,11 @@ class PanelStore {
     }
   }
 
-  CUPOLA_DEVICE void compute(int i, int j, const Accumulator* sums, Buffer& buffer,
-                             Values& values) const {
+  template <class... Scale>
+  CUPOLA_DEVICE void compute(int i, int j, const Accumulator* sums, Buffer& buffer, Values& values,
+                             Scale... scale) const {
     CUPOLA_UNROLL for (int half = 0; half < 2; ++half) {
-      const auto [column, x, y, image] =
-          panel_at(i, j).template below<Config>(8 * half + fragment_row());
-      const bool has_row = (x < sizes_.width) & (y < sizes_.height) & (image < sizes_.images);
-      const Index row =
-          has_row ? image * sizes_.height * sizes_.width + y * sizes_.y_stride + x * sizes_.x_stride
-                  : 0;
+      const auto [row, has_row] = row_of(i, half);
       Run<u32, 4>(&chunks)[kChunks] = values[half];
       if constexpr (Config::kHasResidual) {
         CUPOLA_UNROLL for (int own = 0; own < kChunks; ++own) chunks[own] =
@@ -140,7 +157,8 @@ class PanelStore {
         typename Accumulator::Element total[Layer::kLayers * kWidth];
         CUPOLA_UNROLL for (int e = 0; e < Layer::kLayers * kWidth; ++e) {
           const int first = e / kWidth * Config::kColumns / kMmaColumns;
-          total[e] = sums[first + (own * kWidth + e % kWidth) / 2].at[half][e % 2];
+          total[e] = (sums[first + (own * kWidth + e % kWidth) / 2].at[half][e % 2] * ... *
+                      scale(i, half));
         }
         Result* const place = reinterpret_cast<Result*>(chunks) + own * kWidth;
         Choose<Epilogue::kKeepsUnquantized, f32, Wide<Result>> kept[kWidth];

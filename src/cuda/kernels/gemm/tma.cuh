@@ -5,11 +5,11 @@
 // A block takes a tile of pixels and of output channels, and with kSplit > 1 a share of the input
 // channels. A step brings some channels of the input patch, once, and their weights for every tap:
 // a tap is then only a descriptor that starts further on. A matmul is an image of one line, with
-// one tap. One producer brings the patches, and another the weights. With a norm, the last consumer
-// warpgroup takes the moments.
+// one tap. One producer brings the patches, and another the weights. With a folded norm, the last
+// consumer warpgroup has the moments to see to.
 
 #include "core/window.cuh"
-#include "gemm/moments.cuh"
+#include "gemm/row_moments.cuh"
 #include "mma/pipeline.cuh"
 
 namespace tma {
@@ -54,12 +54,13 @@ class Block {
   static constexpr int kTaps = Patch::kDown.taps * Patch::kAlong.taps;
   using Shared = typename Config::Shared;
   static constexpr int kWarps = Config::kThreads / 32;  // Those that multiply.
-  static constexpr int kReaders = Pipeline<Config>::kWarps;
+  static constexpr int kConsumers = Pipeline<Config>::kWarps;
+  static constexpr int kReaders = kHasParts<Norm> ? kWarps : kConsumers;  // Of the stages.
   static constexpr bool kWraps = kStepsEach > kStages;
 
   using Tile = Pixels<Index, Config::kTileHeight, Config::kTileWidth, Patch::kLine>;
   using WarpSums = Accumulators<typename Config::Atom, kMmaRows, kColumns / Config::kColumnGroups>;
-  using Results = DirectStore<Config, Epilogue, Tile, WarpSums>;
+  using Results = DirectStore<Config, EpilogueWith<Epilogue, Norm>, Tile, WarpSums, Norm>;
 
  public:
   CUPOLA_DEVICE Block(u32 tile, Sizes<Index> sizes)
@@ -84,16 +85,18 @@ class Block {
     if constexpr (kSplit > 1) arrive_in_cluster();
     pipeline.run(
         [&] {
-          kReaders == kWarps || pipeline.warp() < kWarps ? multiply(epilogue, trigger)
-                                                         : take_moments(norm);
+          !kFolds<Norm> || pipeline.warp() < kWarps ? multiply(epilogue, norm, trigger)
+                                                    : take_moments(norm);
         },
         [&] { fetch_filter(filter, partner); }, [&] { fetch_patch(image); });
-    if (kSplit > 1 && pipeline.warp() >= kReaders) __syncwarp(), wait_for_cluster();
+    if (kSplit > 1 && pipeline.warp() >= kConsumers) __syncwarp(), wait_for_cluster();
   }
 
  private:
   static constexpr int kSlices = (Config::kResultColumns + kTileResults - 1) / kTileResults;
   static constexpr int kGroup = 4 * Results::kLaneColumns;  // Of the columns that are interleaved.
+  /// The barriers at which the others, and those who took them, wait for the moments.
+  static constexpr u32 kShared = 2, kTaken = 3;
 
   CUPOLA_DEVICE int channel_at(int step) const {
     return (rank_ * kStepsEach + step) * kStepChannels;
@@ -141,13 +144,13 @@ class Block {
         });
   }
 
-  CUPOLA_DEVICE void multiply(const Epilogue& epilogue, Trigger trigger) {
+  CUPOLA_DEVICE void multiply(const Epilogue& epilogue, const Norm& norm, Trigger trigger) {
     const u32 warpgroup = uniform_number<kWarpgroupThreads>(),
               down = warpgroup % Config::kRowGroups;
     WarpSums sums{
         int(down * kWarpgroupRows + threadIdx.x / 32 % 4 * kMmaRows),
         int(warpgroup / Config::kRowGroups % Config::kColumnGroups * 8 * WarpSums::kAcross), 0};
-    Results results(epilogue,
+    Results results(epilogue_with(epilogue, norm),
                     {tile_, 0, Index(slice_ * kTileResults), Config::kResultColumns, rank_}, sums,
                     shared_);
 
@@ -169,11 +172,11 @@ class Block {
     };
     mainloop<kWraps, 1, Config::Atom::kPromotes>(shared_.ring, 0, steps_, sums.at[0], prepare);
     trigger.reach(Trigger::kAfterLoad);
-    if constexpr (kReaders > kWarps) meet_in_block<32 * kReaders>();
+    if constexpr (kFolds<Norm>) wait_at<32 * kConsumers>(kShared);
     wait_for_wgmmas<0>(sums.at[0]);
     trigger.reach(Trigger::kAfterMath);
 
-    results.finish(sums, shared_.moments);
+    results.finish(sums, shared_.moments, norm);
   }
 
   static CUPOLA_DEVICE void multiply_taps(WarpSums& sums, u64 patch, u64 filter) {
@@ -197,18 +200,20 @@ class Block {
   }
 
   CUPOLA_DEVICE void take_moments(const Norm& norm) {
-    Moments<Config, Norm, Tile, kWarpgroupThreads> moments(norm, tile_, slice_);
+    Moments<Config, Norm, Tile, kWarpgroupThreads> moments(norm, tile_, slice_ * kSplit + rank_);
+    if constexpr (kSplit > 1) wait_for_cluster();
     wait_for_previous_kernel();
     moments.load();
 #pragma unroll 1
-    for (u32 step = 0; step < steps_; ++step) {
+    for (u32 step = 0; kReaders > kWarps && step < steps_; ++step) {
       shared_.ring.wait(step);
       moments.take(shared_.patch[step % kStages], step);
       __syncwarp();
       if constexpr (kWraps) shared_.ring.release(step);
     }
     moments.share(shared_.moments);
-    meet_in_block<32 * kReaders>();
+    arrive_at<32 * kConsumers>(kShared);
+    wait_at<kWarpgroupThreads>(kTaken);
     moments.store_normalized(shared_.moments);
   }
 

@@ -9,15 +9,21 @@
 #include "core/barrier.cuh"
 #include "mma/accumulators.cuh"
 #include "mma/epilogue.cuh"
+#include "mma/row_parts.cuh"
 #include "mma/scheduler.cuh"
 
-/// A row's sum and its sum of squares, as gemm/moments.cuh leaves them.
-using RowMoments = f32[2];
+/// A normalised row's mean and scale, as gemm/row_moments.cuh leaves them.
+using RowScaling = f32[2];
+
+constexpr int power_of_two_from(int least) {
+  return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2);
+}
 
 /// Config has kColumns, the tile's; kSplit blocks and kDepthGroups groups, which share the depth;
 /// and kThreads, which all take part. Unless one warp has the whole sum, its Shared has the
-/// `inbox` and `inbox_filled` of jit/shared_layout.h.
-template <class Config, class Epilogue, class Tile, class WarpSums>
+/// `inbox` and `inbox_filled` of jit/shared_layout.h. For a LaterNorm the epilogue shows its first
+/// result, and a part is a warp's columns if the warp has their whole sums, and else the tile's.
+template <class Config, class Epilogue, class Tile, class WarpSums, class Norm = NoNorm>
 class DirectStore {
   using Index = typename Config::Index;
   using Shared = typename Config::Shared;
@@ -32,7 +38,11 @@ class DirectStore {
   static constexpr int kTileResults = kColumns / kLayers,
                        kWarpResults = WarpSums::kAcross * kMmaColumns / kLayers;
   static_assert(kLayers == 1 || kWarpResults % 16 == 0);
-  static constexpr int kRunsInRow = (kDirect ? kWarpResults / 4 : kTileResults) / kWidth;
+  /// The lanes that measure a row together are a power of two, of which some may have no run.
+  static constexpr bool kPadsRows = kMeasures<Norm> && !kDirect;
+  static constexpr int kRunsInRow = kPadsRows
+                                        ? power_of_two_from(kTileResults / kWidth)
+                                        : (kDirect ? kWarpResults / 4 : kTileResults) / kWidth;
   static constexpr int kRuns =
       kDirect ? 2 * WarpSums::kDown * kRunsInRow
               : (kOwnedRows * kRunsInRow + Config::kThreads - 1) / Config::kThreads;
@@ -93,18 +103,26 @@ class DirectStore {
     if constexpr (kLoadsEarly) load(0);
   }
 
-  CUPOLA_DEVICE void finish(const WarpSums& sums, const RowMoments* moments = nullptr) {
+  CUPOLA_DEVICE void finish(const WarpSums& sums, const RowScaling* scalings = nullptr,
+                            const Norm& norm = {}) {
     if constexpr (!kDirect) hand_over(sums);
     const auto finish_from = [&](int first) {
       if constexpr (!kLoadsEarly) prefetch(first), load(first);
       for_runs(first, [&](Epilogue& epilogue, int number, const TileSpot& spot) {
-        if (!spot.is_inside) return;
-        Sum totals[kLayers * kWidth];
-        CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
-          const Run<Sum, kWidth> total = sum(sums, number, spot, layer);
-          CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) totals[layer * kWidth + i] = total.at[i];
+        f32 shown[kWidth] = {};
+        if (spot.is_inside) {
+          Sum totals[kLayers * kWidth];
+          CUPOLA_UNROLL for (int layer = 0; layer < kLayers; ++layer) {
+            const Run<Sum, kWidth> total = sum(sums, number, spot, layer);
+            CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) totals[layer * kWidth + i] = total.at[i];
+          }
+          if constexpr (kMeasures<Norm>) {
+            epilogue.finish(place_.batch, spot.row, spot.run, totals, nullptr, shown);
+          } else {
+            epilogue.finish(place_.batch, spot.row, spot.run, totals, scalings[spot.pixel]);
+          }
         }
-        epilogue.finish(place_.batch, spot.row, spot.run, totals, moments[spot.pixel]);
+        if constexpr (kMeasures<Norm>) measure(norm, number, spot, shown);
       });
     };
     if constexpr (kDirect) {
@@ -151,7 +169,9 @@ class DirectStore {
     const u32 column = kDirect ? first_ + own / kLaneColumns * 4 * kLaneColumns + own % kLaneColumns
                                : (number * Config::kThreads + first_) % kRunsInRow * kWidth;
     const Index along = place_.column + column;
-    const bool is_in_row = (place_.columns % kTileResults == 0) | (along < place_.columns);
+    const bool is_in_row = kPadsRows
+                               ? column < kTileResults
+                               : (place_.columns % kTileResults == 0) | (along < place_.columns);
     return {pixel, column, op::max<Index>(row, 0), is_in_row ? quotient<Index>(along, kWidth) : 0,
             bool((row >= 0) & is_in_row)};
   }
@@ -178,6 +198,18 @@ class DirectStore {
     for_runs(first, [&](Epilogue& epilogue, int, const TileSpot& spot) {
       epilogue.load(place_.batch, spot.row, spot.run);
     });
+  }
+
+  CUPOLA_DEVICE void measure(const Norm& norm, int number, const TileSpot& spot,
+                             const f32 (&shown)[kWidth]) {
+    const auto stored = [&](int i) { return widen(narrow<typename Config::Element>(shown[i])); };
+    if (!kDirect || number % kRunsInRow == 0) part_.start(stored(0));
+    if (kDirect || spot.is_inside) {
+      CUPOLA_UNROLL for (int i = 0; i < kWidth; ++i) part_.add(stored(i));
+    }
+    if (kDirect && (number + 1) % kRunsInRow != 0) return;
+    const u32 column = place_.column + (kDirect ? corner_.column : 0);
+    part_.store(norm, column / Norm::kColumns, spot.row, spot.is_inside);
   }
 
   /// The inbox has a word for each sum, of whatever type.
@@ -242,4 +274,5 @@ class DirectStore {
   Line lines_[kLines];
   Remote owners_[2 * WarpSums::kDown];
   Epilogue runs_[kAtOnce];
+  PartMeasure<Norm, kDirect ? 4 : kRunsInRow> part_;
 };

@@ -44,7 +44,7 @@ Restated restate(const Product& product, bool repack, bool by_phase, Emitter& em
                          .in_memory = is_in_memory(lefts) && is_in_memory(rights),
                          .right_is_weight = right_is_weight,
                          .repack = repack,
-                         .has_norm = product.norm.has_value()};
+                         .has_norm = product.takes_moments()};
   return {work, std::move(lefts), std::move(rights), std::move(partner)};
 }
 
@@ -107,8 +107,9 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                           text.size(chunks)};
   const int run = lane_columns(text.emitter().graph(), product, columns, warp_columns, parts);
   const FactorUse use{.is_weight = work.right_is_weight, .read_once = read_once};
-  std::vector functors{print_factor(text, "Left", left), print_factor(text, "Right", right, use),
-                       print_epilogue_and_norm(text, product, results, parts, across, run)};
+  std::vector functors{
+      print_factor(text, "Left", left), print_factor(text, "Right", right, use),
+      print_epilogue_and_norm(text, product, results, parts, across * t.split, run)};
   if (partner) {
     functors[1] =
         fmt::format("cp_async::Partners<Index, {}, Right, Partner>{{{}, {}, {}}}", warp_columns / 2,
@@ -120,8 +121,19 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
   return {work.batches * down * across * t.split, footprint, statement};
 }
 
+int part_columns(const Json& tiling) {
+  const auto t = tiling.get<CpAsyncTiling>();
+  if (tiling.contains("by_phase")) return 0;
+  return t.split * t.depth_groups > 1 ? t.columns : t.columns / t.column_groups;
+}
+
+bool serves(const Product& product, const Json& tiling, Emitter&, const Problem&) {
+  const auto t = tiling.get<CpAsyncTiling>();
+  return !product.norm || t.threads() >= t.rows;
+}
+
 }  // namespace
 
-const Form kCpAsyncForm{"cp_async", offer, print};
+const Form kCpAsyncForm{"cp_async", offer, print, part_columns, serves};
 
 }  // namespace cupola::cuda

@@ -3,25 +3,43 @@
 //   ((x - m) r g + b) W^T  =  (x (g W)^T - m rowsum(g W)) r + b W^T.
 //
 // The row sums are of the weights as they are rounded, so that a large mean cancels exactly. TF32
-// would round x before it is centred, which is why this is for 16-bit floats only. In float16,
-// g W could leave the range, so each of its rows is stored in units of its largest element.
+// would round x before it is centred, which is why this is for 16-bit floats only. In float16, a
+// row of g W that is near an end of the range is stored in units of its largest element.
+//
+// A constant may be added to a row of g W, since x - m sums to zero. A norm with parts so centres
+// the rows, which leaves of their sums only the rounding.
+
+#include "cuda/tactics/gemm/fold_norm.h"
 
 #include <algorithm>
 #include <cfloat>
 
-#include "cuda/tactics/gemm/product.h"
-
 namespace cupola::cuda {
 namespace {
 
+/// The range of a row's largest weight in which float16 keeps the digits of the others.
+constexpr double kLeastPeak = 0x1p-8, kMostPeak = 0x1p15;
+
 /// A norm as it decomposes, or as models spell it out.
-struct Norm {
-  Value x = 0, scale = 0;  ///< r above.
-  std::optional<Value> mean = {}, sum = {};
-  Value squares = 0;
+struct Norm : FoldedNorm {
   /// What is done to each column afterwards, the last first.
-  std::vector<std::pair<Op, Value>> affine = {};
+  std::vector<std::pair<Op, Value>> affine;
 };
+
+/// Whether `value` repeats a weight of so many elements along all axes but its last.
+bool is_vector(const Emitter& emitter, Value value, Expr length) {
+  const Graph& graph = emitter.graph();
+  const Value source = look_through_views(graph, value);
+  const auto view = strided_view(graph, value, [&](Value v) { return v == source; });
+  return is_channel_constant(emitter, value) && graph[source].op != Op::literal &&
+         graph[source].type.elements() == length && view && view->strides.back() == 1;
+}
+
+/// What makes a row's scale of its moments.
+Subgraph scale_of(const Graph& graph, const FoldedNorm& norm) {
+  return extract(graph, {norm.scale},
+                 [&](Value v) { return graph[v].op == Op::input || graph[v].op == Op::reduce; });
+}
 
 class Matcher {
  public:
@@ -29,20 +47,21 @@ class Matcher {
       : emitter_(emitter), graph_(emitter.graph()), depth_(depth) {}
 
   [[nodiscard]] std::optional<Norm> match(Value value) const {
-    Norm norm;
+    Norm norm{};
     while (true) {
       const Node& node = graph_[value = plain(value)];
       if (node.op != Op::add && node.op != Op::mul) return std::nullopt;
-      const size_t side = is_vector(node.operands[0]) || by_row(node.operands[0]) ? 0 : 1;
+      const size_t side =
+          is_vector(emitter_, node.operands[0], depth_) || by_row(node.operands[0]) ? 0 : 1;
       const Value other = node.operands[side];
       value = node.operands[1 - side];
-      if (is_vector(other)) {
+      if (is_vector(emitter_, other, depth_)) {
         norm.affine.emplace_back(node.op, look_through_views(graph_, other));
         continue;
       }
       if (node.op != Op::mul || !by_row(other)) return std::nullopt;
       norm.scale = *by_row(other);
-      return match_moments(value, norm) ? std::optional(norm) : std::nullopt;
+      return match_moments(value, norm) && is_of_moments(norm) ? std::optional(norm) : std::nullopt;
     }
   }
 
@@ -54,13 +73,6 @@ class Matcher {
       const Type& from = graph_[node.operands[0]].type;
       return is_float(from.dtype) && from.rank() > 0 && from.shape.back() == depth_;
     });
-  }
-
-  [[nodiscard]] bool is_vector(Value value) const {
-    const Value source = look_through_views(graph_, value);
-    const auto view = strided_view(graph_, value, [&](Value v) { return v == source; });
-    return is_channel_constant(emitter_, value) && graph_[source].op != Op::literal &&
-           graph_[source].type.elements() == depth_ && view && view->strides.back() == 1;
   }
 
   /// The float32 value for each row that `value` repeats along it.
@@ -115,72 +127,212 @@ class Matcher {
     return graph_[*square].op == Op::mul && graph_[*square].operands == Values{centred, centred};
   }
 
+  /// Whether the scale follows from its row's moments alone.
+  [[nodiscard]] bool is_of_moments(const Norm& norm) const {
+    const auto [work, leaves] = scale_of(graph_, norm);
+    return std::ranges::all_of(leaves, [&](Value v) { return graph_[v].op == Op::reduce; }) &&
+           std::ranges::all_of(work.nodes, [&](const Node& node) {
+             return node.op != Op::iota && category(node.op) != Category::anchor &&
+                    (category(node.op) != Category::view || node.op == Op::broadcast);
+           });
+  }
+
   const Emitter& emitter_;
   const Graph& graph_;
   Expr depth_;
 };
 
-}  // namespace
-
-std::optional<Product> fold_norm(Emitter& emitter, const Product& product, const Values& others) {
-  Builder& b = emitter.builder();
-  const Node& matmul = b[product.anchor];
-  const DType dtype = matmul.type.dtype;
-  const Value weights = matmul.operands[1];
-  const Shape &rows = b.shape(matmul.operands[0]), &matrix = b.shape(weights);
-  if (matmul.op != Op::matmul || !is_half(dtype) || matrix.size() != 2 ||
-      !emitter.is_weight(weights) || !is_multiple(matrix[1], chunk_of(dtype))) {
+std::optional<Norm> match(const Emitter& emitter, Value matmul) {
+  const Graph& graph = emitter.graph();
+  const Node& node = graph[matmul];
+  if (node.op != Op::matmul) return std::nullopt;
+  const auto& [dtype, matrix] = graph[node.operands[1]].type;
+  if (!is_half(dtype) || matrix.size() != 2 || !emitter.is_weight(node.operands[1]) ||
+      !is_multiple(matrix[1], chunk_of(dtype))) {
     return std::nullopt;
   }
-  const std::optional<Norm> norm = Matcher(emitter, matrix[1]).match(matmul.operands[0]);
-  if (!norm || b.dtype(norm->x) != dtype || !emitter.view(norm->x) ||
+  std::optional<Norm> norm = Matcher(emitter, matrix[1]).match(node.operands[0]);
+  return norm && graph[norm->x].type.dtype == dtype ? norm : std::nullopt;
+}
+
+/// Folds a norm into one layer's weights.
+class Folder {
+ public:
+  Folder(Emitter& emitter, Value matmul)
+      : emitter_(emitter),
+        b_(emitter.builder()),
+        matmul_(matmul),
+        result_(b_.type(matmul)),
+        matrix_(b_.shape(b_[matmul].operands[1])) {}
+
+  /// Gives the matmul of the rows as they are, which the emitter reads from now on in place of the
+  /// layer's own. It adds the layer's Correction to the norm.
+  Value fold(Norm& norm, Value rows) {
+    Value scaled = wide(b_[matmul_].operands[1]);
+    std::optional<Value> shifts;
+    bool is_scaled = norm.mean && norm.parts;
+    for (const auto& [op, vector] : norm.affine) {
+      const Value term =
+          b_.add(Op::mul, {scaled, b_.broadcast(b_.reshape(wide(vector), {matrix_[1]}), matrix_)});
+      if (op == Op::mul) scaled = term, is_scaled = true;
+      if (op == Op::add) shifts = shifts ? b_.add(Op::add, {*shifts, term}) : term;
+    }
+    if (norm.mean && norm.parts) scaled = centred(scaled);
+    FoldedNorm::Correction& correction = norm.layers.emplace_back();
+    if (is_scaled && result_.dtype == DType::f16) {
+      correction.units = units_of(scaled);
+      scaled = b_.add(Op::div, {scaled, b_.broadcast(*correction.units, matrix_)});
+    }
+    scaled = b_.cast(scaled, result_.dtype);
+    if (is_scaled) emitter_.dense(scaled);  // Now, as one kernel cannot both reduce and reshape it.
+    if (norm.mean) correction.sums = b_.reduce(Op::add, wide(scaled), {1});
+
+    const Value folded = b_.clone(Node(b_[matmul_]), {rows, scaled});
+    shifts ? shift(folded, b_.reduce(Op::add, *shifts, {1})) : emitter_.replace(matmul_, folded);
+    return folded;
+  }
+
+ private:
+  Value wide(Value value) { return b_.cast(value, DType::f32); }
+
+  Value centred(Value weights) {
+    const Value sums = b_.reduce(Op::add, weights, {1});
+    const Value depth = b_.literal(static_cast<double>(matrix_[1].value()), b_.type(sums));
+    return b_.add(Op::sub, {weights, b_.broadcast(b_.add(Op::div, {sums, depth}), matrix_)});
+  }
+
+  Value units_of(Value weights) {
+    const Value peak = b_.reduce(Op::max, b_.add(Op::abs, {weights}), {1});
+    const auto number = [&](double value) { return b_.literal(value, Type(b_.type(peak))); };
+    const Value is_safe = b_.add(Op::bit_and, {b_.add(Op::le, {number(kLeastPeak), peak}),
+                                               b_.add(Op::le, {peak, number(kMostPeak)})});
+    return b_.add(Op::where, {is_safe, number(1), b_.add(Op::max, {peak, number(FLT_MIN)})});
+  }
+
+  /// Has the emitter add a float32 for each column to the sums: as part of any bias, for nothing.
+  void shift(Value folded, Value shifts) {
+    Value shifted = matmul_;
+    const Values users = users_of(b_.graph())[matmul_];
+    if (users.size() == 1 && users[0] != kResult && b_[users[0]].op == Op::add) {
+      const Values terms = b_[users[0]].operands;
+      if (const Value bias = terms[terms[0] == matmul_ ? 1 : 0];
+          is_vector(emitter_, bias, matrix_[0])) {
+        const Value vector = wide(look_through_views(b_.graph(), bias));
+        shifts = b_.add(Op::add, {shifts, b_.reshape(vector, {matrix_[0], 1})});
+        shifted = users[0];
+      }
+    }
+    emitter_.dense(shifts = b_.cast(shifts, result_.dtype));
+    const Value along = b_.broadcast(b_.reshape(shifts, {matrix_[0]}), result_.shape);
+    emitter_.replace(shifted, b_.add(Op::add, {folded, along}));
+  }
+
+  Emitter& emitter_;
+  Builder& b_;
+  const Value matmul_;
+  const Type result_;
+  const Shape matrix_;
+};
+
+std::string parts_type(const RowParts& parts) {
+  return fmt::format("RowParts<{}, {}, {}>", parts.count, parts.columns, parts.is_centred);
+}
+
+std::string parts_argument(Instantiation& text, const RowParts& parts) {
+  return fmt::format("{{{}, {}}}", text.pointer("f32", parts.place), text.size(parts.rows));
+}
+
+std::string print_scale(Instantiation& text, const FoldedNorm& norm) {
+  const auto [work, leaves] = scale_of(text.emitter().graph(), norm);
+  std::vector<std::string> given;
+  for (Value leaf : leaves) given.emplace_back(leaf == norm.squares ? "given[1]" : "given[0]");
+  return Epilogue::of_element(work, given).print(text, "Scale");
+}
+
+std::string print_normalized(Instantiation& text, const FoldedNorm& norm, const Results& sums) {
+  const Expr depth = text.emitter().graph()[norm.x].type.shape.back();
+  Results results{norm.outputs, sums.batches, sums.groups, sums.rows, depth};
+  results.moments = {norm.mean, norm.scale};
+  return print_epilogue(text, "Normalized", results, 0);
+}
+
+}  // namespace
+
+std::optional<FoldedNorm> find_norm(const Emitter& emitter, Value matmul) {
+  const std::optional<Norm> norm = match(emitter, matmul);
+  return norm ? std::optional<FoldedNorm>(*norm) : std::nullopt;
+}
+
+std::optional<Product> fold_norm(Emitter& emitter, const Product& product, const Values& others,
+                                 const std::optional<RowParts>& parts) {
+  Builder& b = emitter.builder();
+  std::optional<Norm> norm = match(emitter, product.anchor);
+  if (!norm || !emitter.view(norm->x) ||
       std::ranges::any_of(others, [&](Value v) { return b.shape(v) != b.shape(norm->x); })) {
     return std::nullopt;
   }
+  const Graph rest =
+      emitter.remainder(others, {norm->mean.value_or(norm->scale), norm->scale}).graph;
+  if (std::ranges::count(rest.nodes, Op::reduce, &Node::op) > 0) return std::nullopt;
 
-  const auto wide = [&](Value value) { return b.cast(value, DType::f32); };
-  Value scaled = wide(weights);
-  std::optional<Value> shifts;
-  for (const auto& [op, vector] : norm->affine) {
-    const Value term =
-        b.add(Op::mul, {scaled, b.broadcast(b.reshape(wide(vector), {matrix[1]}), matrix)});
-    if (op == Op::mul) scaled = term;
-    if (op == Op::add) shifts = shifts ? b.add(Op::add, {*shifts, term}) : term;
-  }
-  const bool is_scaled =
-      std::ranges::count(norm->affine, Op::mul, &std::pair<Op, Value>::first) > 0;
-  std::optional<Value> units;
-  if (is_scaled && dtype == DType::f16) {
-    const Value largest = b.reduce(Op::max, b.add(Op::abs, {scaled}), {1});
-    units = b.add(Op::max, {largest, b.literal(FLT_MIN, b.type(largest))});
-    scaled = b.add(Op::div, {scaled, b.broadcast(*units, matrix)});
-  }
-  scaled = b.cast(scaled, dtype);
-  if (units) emitter.dense(scaled);  // Now, as one kernel cannot both reduce and reshape it.
+  norm->outputs = others;
+  norm->parts = parts;
+  const Value rows = b.reshape(norm->x, b.shape(b[product.anchor].operands[0]));
+  Product folded = product;
+  folded.anchor = Folder(emitter, product.anchor).fold(*norm, rows);
+  if (product.partner) folded.partner = Folder(emitter, *product.partner).fold(*norm, rows);
+  folded.norm = *norm;
+  return folded;
+}
 
-  const Shape& result = matmul.type.shape;
-  const auto along_columns = [&](Value vector) {
-    emitter.dense(vector);
-    return b.broadcast(b.reshape(vector, {matrix[0]}), result);
-  };
-  const auto row_sums = [&](Value of) { return along_columns(b.reduce(Op::add, of, {1})); };
-  const auto along_rows = [&](Value statistic) {
-    Shape column = result;
-    column.back() = 1;
-    return b.broadcast(b.reshape(statistic, column), result);
-  };
-  // The factors are those of a 16-bit twin of this matmul, whose sums must not be rounded.
-  const Value x = b.reshape(norm->x, rows);
-  Value y = b.clone(matmul, {wide(x), wide(scaled)});
-  if (norm->mean) {
-    y = b.add(Op::sub, {y, b.add(Op::mul, {along_rows(*norm->mean), row_sums(wide(scaled))})});
+bool packs_in_tiles(const Graph& graph, const Product& product, int columns) {
+  if (!product.norm) return true;
+  const Value filter = graph[product.anchor].operands[1];
+  const Graph packing =
+      extract(graph, {filter}, [&](Value v) { return graph[v].op == Op::input; }).graph;
+  return is_multiple(graph[filter].type.shape[0], columns) ||
+         std::ranges::count(packing.nodes, Op::reduce, &Node::op) == 0;
+}
+
+std::string print_norm(Instantiation& text, const Product& product,
+                       const std::optional<Results>& results, Expr blocks) {
+  Writer& out = text.out();
+  if (product.row_parts) {
+    out.line("using Norm = LaterNorm<{}>;", parts_type(*product.row_parts));
+    return fmt::format("Norm{{{}}}", parts_argument(text, *product.row_parts));
   }
-  y = b.add(Op::mul, {y, along_rows(norm->scale)});
-  if (units) y = b.add(Op::mul, {y, along_columns(*units)});
-  if (shifts) y = b.add(Op::add, {y, row_sums(*shifts)});
-  emitter.replace(product.anchor, b.cast(y, dtype));
-  return Product{b.clone(matmul, {x, scaled}), product.outputs,
-                 FoldedNorm{norm->sum, norm->squares, others}};
+  if (!product.norm) {
+    out.line("using Norm = NoNorm;");
+    return "Norm{}";
+  }
+
+  const FoldedNorm& norm = *product.norm;
+  const auto vector = [&](std::optional<Value> value) {
+    return value ? text.pointer("const f32", text.emitter().dense(*value)) : "nullptr";
+  };
+  std::vector<std::string> layers;
+  for (const auto& [sums, units] : norm.layers) {
+    const std::string first = vector(sums);
+    layers.push_back(fmt::format("{{{}, {}}}", first, vector(units)));
+  }
+  if (norm.outputs.empty()) out.line("struct Normalized {{ static constexpr int kWidth = 1; }};");
+  std::vector<std::string> members{
+      norm.outputs.empty() ? "{}" : print_normalized(text, norm, results.value()),
+      print_scale(text, norm), fmt::format("{{{}}}", fmt::join(layers, ", "))};
+  if (norm.parts) members.push_back(parts_argument(text, *norm.parts));
+  out.block(
+      "struct Norm : Normalized",
+      [&] {
+        out.line("static constexpr int kDepth = {}, kTiles = {};",
+                 text.emitter().graph()[norm.x].type.shape.back(), blocks);
+        out.line("static constexpr bool kCentred = {}, kHasUnits = {}, kStores = {};",
+                 norm.mean.has_value(), norm.layers[0].units.has_value(), !norm.outputs.empty());
+        out.line("Scale scale;");
+        out.line("Correction layers[{}];", layers.size());
+        if (norm.parts) out.line("{} parts;", parts_type(*norm.parts));
+      },
+      ";");
+  return fmt::format("Norm{{{}}}", fmt::join(members, ", "));
 }
 
 }  // namespace cupola::cuda

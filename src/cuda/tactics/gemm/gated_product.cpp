@@ -23,27 +23,8 @@ std::optional<std::vector<bool>> scalar_followers(const Graph& graph, Value anch
 }
 
 std::optional<Product> find_gate(const Region& region, const Emitter& emitter) {
-  const Graph& graph = region.graph;
-  const Values anchors = region.anchors();
-  const auto is_layer = [&](Value anchor) {
-    const Node& node = graph[anchor];
-    return node.op == Op::matmul && suits_any_atom(graph, anchor) &&
-           graph[node.operands[1]].type.rank() == 2 && emitter.is_weight(node.operands[1]);
-  };
-  if (anchors.size() != 2 || !std::ranges::all_of(anchors, is_layer) ||
-      std::ranges::count(graph.nodes, Op::reduce, &Node::op) > 0) {
-    return std::nullopt;
-  }
-  const Node &first = graph[anchors[0]], &second = graph[anchors[1]];
-  const auto a = scalar_followers(graph, anchors[0]), b = scalar_followers(graph, anchors[1]);
-  if (!a || !b || first.operands[0] != second.operands[0] ||
-      first.attributes != second.attributes ||
-      graph[first.operands[1]].type != graph[second.operands[1]].type ||
-      std::ranges::none_of(graph.outputs, [&](Value v) { return (*a)[v] && (*b)[v]; }) ||
-      std::ranges::any_of(graph.outputs, [&](Value v) { return !(*a)[v] && !(*b)[v]; })) {
-    return std::nullopt;
-  }
-  return Product{.anchor = anchors[0], .outputs = graph.outputs, .partner = anchors[1]};
+  if (std::ranges::count(region.graph.nodes, Op::reduce, &Node::op) > 0) return std::nullopt;
+  return as_gate(emitter, region.anchors(), region.graph.outputs);
 }
 
 std::vector<Proposal> propose(const Problem& problem) {
@@ -62,6 +43,27 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
 }
 
 }  // namespace
+
+std::optional<Product> as_gate(const Emitter& emitter, const Values& anchors,
+                               const Values& outputs) {
+  const Graph& graph = emitter.graph();
+  const auto is_layer = [&](Value anchor) {
+    const Node& node = graph[anchor];
+    return node.op == Op::matmul && suits_any_atom(graph, anchor) &&
+           graph[node.operands[1]].type.rank() == 2 && emitter.is_weight(node.operands[1]);
+  };
+  if (anchors.size() != 2 || !std::ranges::all_of(anchors, is_layer)) return std::nullopt;
+  const Node &first = graph[anchors[0]], &second = graph[anchors[1]];
+  const auto a = scalar_followers(graph, anchors[0]), b = scalar_followers(graph, anchors[1]);
+  if (!a || !b || first.operands[0] != second.operands[0] ||
+      first.attributes != second.attributes ||
+      graph[first.operands[1]].type != graph[second.operands[1]].type ||
+      std::ranges::none_of(outputs, [&](Value v) { return (*a)[v] && (*b)[v]; }) ||
+      std::ranges::any_of(outputs, [&](Value v) { return !(*a)[v] && !(*b)[v]; })) {
+    return std::nullopt;
+  }
+  return Product{.anchor = anchors[0], .outputs = outputs, .partner = anchors[1]};
+}
 
 const Tactic kGatedProduct{"gated_product", propose, build, 2, kTriggers};
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cuda/tactics/common/tensor_maps.h"
-
+#include "cuda/tactics/gemm/fold_norm.h"
 #include "cuda/tactics/gemm/persistent_input.h"
 #include "cuda/tactics/gemm/persistent_tiling.h"
 
@@ -267,13 +267,33 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                  {}, whole_panels(next->work), spare,
                  {.columns = whole_panels(next->work), .left_in_registers = true})
            : "persistent::NoLayer{}";
+  const std::string norm = print_norm(text, product);
   return {text.persist(t.grid(work), problem.target, t.cluster), footprint,
-          fmt::format("persistent::Block({}, {}, {}, {{{}}}, backwards).run({})", kOwnWorker, first,
-                      second, fmt::join(sizes, ", "), fmt::join(arguments, ", "))};
+          fmt::format("persistent::Block({}, {}, {}, {}, {{{}}}, backwards).run({})", kOwnWorker,
+                      first, second, norm, fmt::join(sizes, ", "), fmt::join(arguments, ", "))};
+}
+
+int part_columns(const Json& tiling) { return tiling.get<PersistentTiling>().columns; }
+
+/// It stores no normalised rows, and holds its rows' parts in registers while it multiplies.
+bool takes_norm(const Product& product, const PersistentTiling& t, const Graph& graph, int panel) {
+  constexpr int64_t kMostRegisters = 32;
+  const FoldedNorm& norm = product.norm.value();
+  const RowParts& parts = norm.parts.value();
+  return norm.outputs.empty() && packs_in_tiles(graph, product, panel) &&
+         t.warpgroup_rows / 32 * tiles_over(parts.count, 4) * parts.floats() <= kMostRegisters;
+}
+
+bool serves(const Product& product, const Json& tiling, Emitter& emitter, const Problem& problem) {
+  const auto t = tiling.get<PersistentTiling>();
+  const std::optional<Persistent> found = find_layers(product, emitter, t.narrow_panels);
+  return found && t.suits(found->work, problem.target) &&
+         (!product.norm ||
+          takes_norm(product, t, emitter.graph(), found->work.layer.panel_columns));
 }
 
 }  // namespace
 
-const Form kPersistentForm{"persistent", offer, print};
+const Form kPersistentForm{"persistent", offer, print, part_columns, serves};
 
 }  // namespace cupola::cuda

@@ -42,8 +42,7 @@ int64_t resident_bytes(const PersistentWork& work, const PersistentTiling& t) {
 /// Divides the shared memory. The ring comes first, up to a depth that hides a copy's latency, and
 /// then the panels' buffers. False if there is too little.
 bool fit(PersistentTiling& t, const PersistentWork& work, const Target& target) {
-  const int panels =
-      t.warpgroup_rows / 64 * t.columns / work.layer.layers / work.layer.panel_columns;
+  const int panels = t.panels(work.layer);
   const int bytes = stage_bytes(work, t);
   const int enough =
       std::min(3 * stages_of(work, t).second, (t.resident ? 96 : 160) * 1024 / bytes);
@@ -118,7 +117,7 @@ Counts counts_of(const PersistentWork& work, const PersistentTiling& t, const Se
 /// Widths that are no multiple of 64 are for layers whose waves they fill better.
 std::vector<PersistentTiling> shapes(const PersistentWork& work) {
   const PersistentLayer& layer = work.layer;
-  const int narrowest = layer.result_size == 2 && !work.next ? 32 : layer.panel_columns;
+  const int narrowest = layer.result_size == 2 && !work.next ? kNarrowPanel : layer.panel_columns;
   std::vector<PersistentTiling> all;
   int narrower = 0;
   for (int columns : {64, 96, 128, 160, 192, 256}) {
@@ -144,6 +143,13 @@ std::vector<PersistentTiling> shapes(const PersistentWork& work) {
 }
 
 }  // namespace
+
+bool PersistentTiling::suits(const PersistentWork& work, const Target& target) const {
+  const PersistentLayer& layer = work.layer;
+  return columns % (layer.layers * layer.panel_columns) == 0 &&
+         (layer.has_residual ? panels(layer) == buffers : panels(layer) % buffers == 0) &&
+         shared(work).bytes() <= target.shared_bytes;
+}
 
 SharedLayout PersistentTiling::shared(const PersistentWork& work) const {
   const int warps = 4 * warpgroups;
@@ -174,7 +180,7 @@ std::vector<Offer> offer_tilings(const PersistentWork& given, const Setting& set
   const int multiprocessors = setting.target().multiprocessors;
   const auto add = [&](PersistentTiling t) {
     PersistentWork work = given;
-    if (t.narrow_panels) work.layer.panel_columns /= 2;
+    if (t.narrow_panels) work.layer.panel_columns = kNarrowPanel;
     const int64_t together = t.resident ? slices_of(work, t) : t.cluster;
     // With a tile to a block, further turns would be no different from the least.
     const bool has_idle_turns =

@@ -71,6 +71,12 @@ struct PersistentTiling {
   [[nodiscard]] int wgmma_columns(const Atom& atom) const {
     return atom.promotes && columns > 192 ? columns / 2 : columns;
   }
+  /// A warp's share of a tile of the result.
+  [[nodiscard]] int panels(const PersistentLayer& layer) const {
+    return warpgroup_rows / 64 * columns / layer.layers / layer.panel_columns;
+  }
+  /// For work with the sizes of what it was offered for, and perhaps another epilogue.
+  [[nodiscard]] bool suits(const PersistentWork& work, const Target& target) const;
   [[nodiscard]] SharedLayout shared(const PersistentWork& work) const;
   [[nodiscard]] Footprint footprint(const PersistentWork& work) const;
   [[nodiscard]] PersistentGrid grid(const PersistentWork& work) const;

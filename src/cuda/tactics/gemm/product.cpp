@@ -10,6 +10,7 @@
 
 #include "base/check.h"
 #include "cuda/backend.h"
+#include "cuda/tactics/gemm/fold_norm.h"
 #include "cuda/tactics/tactics.h"
 
 namespace cupola::cuda {
@@ -17,6 +18,9 @@ namespace {
 
 /// Beyond this much work, a launch saved is not worth the candidates' compile time.
 constexpr double kLongestShared = 25;
+/// Beyond this much, it is worth that of a few.
+constexpr double kLongShared = 4;
+constexpr size_t kMostLongShared = 4;
 /// With more arithmetic, taking the moments again in every block costs more than a norm's kernel.
 constexpr int64_t kMostNormedFlops = 2'000'000'000;
 
@@ -128,6 +132,10 @@ std::vector<Proposal> propose(const Problem& problem) {
     }
     if (proposal.config["tilings"].size() == kProducts) proposals.push_back(std::move(proposal));
   }
+  if (roofline(problem) > kLongShared && proposals.size() > kMostLongShared) {
+    std::ranges::stable_sort(proposals, {}, &Proposal::microseconds);
+    proposals.resize(kMostLongShared);
+  }
   return proposals;
 }
 
@@ -141,6 +149,10 @@ Proposal proposal_of(const Offer& offer) {
   Proposal proposal = offer.estimate.propose({{"tilings", Json::array({offer.tiling})}});
   if (offer.reverses) proposal.config["backwards"] = false;
   return proposal;
+}
+
+const Form& form_of(const Json& tiling) {
+  return **std::ranges::find(kForms, tiling["form"].get<std::string>(), &Form::name);
 }
 
 std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,
@@ -179,11 +191,11 @@ void launch_products(const std::vector<Product>& products, const Json& config, E
   std::vector<Member> members;
   for (const Product& product : products) {
     const Json& tiling = config["tilings"][members.size()];
-    const Form* form = *std::ranges::find(kForms, tiling["form"].get<std::string>(), &Form::name);
-    text.include(fmt::format("gemm/{}.cuh", form->name));
+    const Form& form = form_of(tiling);
+    text.include(fmt::format("gemm/{}.cuh", form.name));
     out.block(
         fmt::format("namespace product{}", members.size()),
-        [&] { members.push_back(form->print(product, tiling, text, problem)); }, "\n");
+        [&] { members.push_back(form.print(product, tiling, text, problem)); }, "\n");
   }
 
   Footprint footprint = members[0].footprint;
@@ -212,38 +224,14 @@ void launch_products(const std::vector<Product>& products, const Json& config, E
 }
 
 std::string print_epilogue_and_norm(Instantiation& text, const Product& product, Results results,
-                                    int parts, Expr slices, int lane_columns) {
+                                    int parts, Expr blocks, int lane_columns) {
   if (product.partner) results.sums = product.anchor, results.partner = product.partner;
-  if (!product.norm) {
-    text.out().line("using Norm = NoNorm;");
-    if (lane_columns > 4) {
-      return Epilogue::storing(text.emitter(), results, lane_columns).print(text, "Epilogue") +
-             ", Norm{}";
-    }
-    return print_epilogue(text, "Epilogue", results, parts) + ", Norm{}";
-  }
-  const auto& [sum, squares, outputs] = *product.norm;
-  results.moments = {sum, squares};
-  const std::string epilogue = print_epilogue(text, "Epilogue", results, parts);
-
-  const Graph& graph = text.emitter().graph();
-  results.values = outputs;
-  results.columns = graph[graph[product.anchor].operands[1]].type.shape.back();
-  std::string normalized;
-  if (outputs.empty()) {
-    text.out().line("struct Normalized {{ static constexpr int kWidth = 1; }};");
-  } else {
-    normalized = print_epilogue(text, "Normalized", results, 0);
-  }
-  text.out().block(
-      "struct Norm : Normalized",
-      [&] {
-        text.out().line("static constexpr int kDepth = {}, kTiles = {};", results.columns, slices);
-        text.out().line("static constexpr bool kCentred = {}, kStores = {};", sum.has_value(),
-                        !outputs.empty());
-      },
-      ";");
-  return fmt::format("{}, Norm{{{}}}", epilogue, normalized);
+  results.shows_first = product.row_parts.has_value();
+  const std::string epilogue =
+      lane_columns > 4
+          ? Epilogue::storing(text.emitter(), results, lane_columns).print(text, "Epilogue")
+          : print_epilogue(text, "Epilogue", results, parts);
+  return fmt::format("{}, {}", epilogue, print_norm(text, product, results, blocks));
 }
 
 int lane_columns(const Graph& graph, const Product& product, Expr columns, int warp_columns,

@@ -10,11 +10,31 @@
 
 namespace cupola::cuda {
 
-/// A norm that a product has taken in. See kernels/gemm/moments.cuh.
+/// The moments of each part of each row, which one product leaves for the next. See
+/// kernels/mma/row_parts.cuh.
+struct RowParts {
+  Expr rows;
+  int64_t count = 0, columns = 0;  ///< Of a row's parts, and of each.
+  bool is_centred;
+  Operand place = {};
+
+  [[nodiscard]] int floats() const { return is_centred ? 2 : 1; }
+};
+
+/// A norm that a product has taken in. See kernels/gemm/folded_norm.cuh.
 struct FoldedNorm {
-  std::optional<Value> sum;  ///< None for an RMS norm.
-  Value squares;
-  Values outputs;  ///< What else the region makes of the normalised rows.
+  /// Float32 vectors along a layer's columns.
+  struct Correction {
+    std::optional<Value> sums, units;
+  };
+
+  Value x;                         ///< What is normalised.
+  std::optional<Value> sum, mean;  ///< None for an RMS norm.
+  Value squares, scale;
+  std::vector<Correction> layers = {};
+  Values outputs = {};  ///< What else the region makes of the normalised rows.
+  /// Where its moments are, unless the product takes them itself.
+  std::optional<RowParts> parts = {};
 };
 
 /// The moments of a product's first output, for a norm over the pixels of each image and groups of
@@ -40,25 +60,29 @@ struct Product {
   /// A matmul of the same rows by other weights, whose sums the outputs read too.
   std::optional<Value> partner = {};
   std::optional<ResultMoments> moments = {};
+  std::optional<RowParts> row_parts = {};  ///< Of the first output, for the product to measure.
 
   [[nodiscard]] int layers() const { return partner ? 2 : 1; }
+  [[nodiscard]] bool takes_moments() const { return norm && !norm->parts; }
   [[nodiscard]] Values terms() const { return addend ? Values{anchor, *addend} : Values{anchor}; }
 };
 
-/// Has the emitter compute a product of normalised rows from the rows themselves, if it can.
-std::optional<Product> fold_norm(Emitter& emitter, const Product& product, const Values& others);
+/// The gate that two matmuls make with their `outputs`, if those need nothing else of them.
+std::optional<Product> as_gate(const Emitter& emitter, const Values& anchors,
+                               const Values& outputs);
 
-/// Prints the Epilogue and the Norm of a product whose rows are cut into `slices` tiles, and whose
-/// depth into `parts`. Returns the two as arguments. See lane_columns() for the last parameter.
+/// Prints the Epilogue and the Norm of a product whose depth is cut into `parts`, and in which so
+/// many `blocks` have the same rows. Returns the two as arguments. See lane_columns() for the last
+/// parameter.
 std::string print_epilogue_and_norm(Instantiation& text, const Product& product, Results results,
-                                    int parts, Expr slices, int lane_columns);
+                                    int parts, Expr blocks, int lane_columns);
 /// How many adjacent columns a lane should hold, where a warp has `warp_columns` of the product's
 /// `columns`: four, or more of results that take a byte each.
 int lane_columns(const Graph& graph, const Product& product, Expr columns, int warp_columns,
                  int parts);
 /// What a Config needs for wgmmas of a width: see add_promoted() in kernels/mma/wgmma.cuh.
 std::vector<Wgmma> wgmmas_for(const Atom& atom, const Wgmma& wgmma);
-/// Where the moments of a tile's rows go.
+/// Where the mean and the scale of each of a tile's rows go.
 inline SharedArray moments(int rows) { return {"moments", SharedType::of(DType::f32), rows, 2}; }
 
 /// What a product may use of the GPU.
@@ -97,9 +121,18 @@ struct Form {
   std::vector<Offer> (*offer)(const Product& product, Emitter& emitter, const Setting& setting);
   Member (*print)(const Product& product, const Json& tiling, Instantiation& text,
                   const Problem& problem);
+  /// The columns of a part, if a tiling were to measure `row_parts`, or 0 if it cannot.
+  int (*part_columns)(const Json& tiling) = [](const Json&) { return 0; };
+  /// Whether a tiling that it offered for a product still serves, now that this has parts to
+  /// measure or a norm with parts.
+  bool (*serves)(const Product& product, const Json& tiling, Emitter& emitter,
+                 const Problem& problem) = nullptr;
 };
 
 extern const Form kPersistentForm, kHaloForm, kTmaForm, kStemForm, kSweptStemForm, kCpAsyncForm;
+
+/// The form that offered a tiling.
+const Form& form_of(const Json& tiling);
 
 /// What every form offers for a product that has a `share` of the GPU, the best first.
 std::vector<Offer> offers_for(const Product& product, double share, Emitter& emitter,

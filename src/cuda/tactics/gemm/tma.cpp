@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/tactics/common/tensor_maps.h"
+#include "cuda/tactics/gemm/fold_norm.h"
 #include "cuda/tactics/gemm/tma_tiling.h"
 
 namespace cupola::cuda {
@@ -14,27 +15,19 @@ constexpr double kLongWithTaps = 5;
 /// In bytes of one tap's weights. Up to this, steps twice as long serve as well.
 constexpr int kWidestLongStep = 2048;
 
+bool has_taps(const Planar& planar) { return planar.down.taps * planar.along.taps > 1; }
+
 TmaWork work_of(const Product& product, Planar planar, const Graph& graph, int step_bytes) {
   planar.result[3] = planar.result[3] * product.layers();
   const auto& [dtype, filter] = graph[planar.filter].type;
   const int64_t bytes = filter[3].value() * size_of(dtype);
   // Shorter steps spare a filter with many taps from multiplying zeros.
-  const bool has_taps = planar.down.taps * planar.along.taps > 1;
-  while (step_bytes > 32 && !product.norm &&
-         (bytes <= step_bytes / 2 || (has_taps && bytes % step_bytes != 0))) {
+  while (step_bytes > 32 && !product.takes_moments() &&
+         (bytes <= step_bytes / 2 || (has_taps(planar) && bytes % step_bytes != 0))) {
     step_bytes /= 2;
   }
   return {planar, *atom_for(graph, graph[product.anchor]), step_bytes,
           static_cast<int>(tiles_over(bytes, step_bytes)), product.norm.has_value()};
-}
-
-/// Whether weights would need padding after a reduction has scaled them, as a folded norm's may be.
-/// One packing step cannot do both.
-bool defies_packing(const Graph& graph, Value filter) {
-  const Graph packing =
-      extract(graph, {filter}, [&](Value v) { return graph[v].op == Op::input; }).graph;
-  return !is_multiple(graph[filter].type.shape[0], 16) &&
-         std::ranges::count(packing.nodes, Op::reduce, &Node::op) > 0;
 }
 
 std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting& setting) {
@@ -42,15 +35,14 @@ std::vector<Offer> offer(const Product& product, Emitter& emitter, const Setting
   const std::optional<Planar> planar = as_planar(emitter, product.anchor);
   if (!planar || planar->groups != 1 || !copyable_view(emitter, planar->image) ||
       may_be_all_padding(*planar, emitter.builder().shape(planar->image)) ||
-      (product.norm && defies_packing(emitter.graph(), planar->filter))) {
+      !packs_in_tiles(emitter.graph(), product, 16)) {
     return {};
   }
   const TmaWork work = work_of(product, *planar, emitter.graph(), kStepBytes);
   std::vector<Offer> offers = offer_tilings(work, setting);
   // A stage has every tap's weights, so those of a wide tile make a ring only in shorter steps.
-  const bool has_taps = planar->down.taps * planar->along.taps > 1;
-  for (int bytes = work.step_bytes / 2; bytes >= 32 && has_taps && setting.roofline > kLongWithTaps;
-       bytes /= 2) {
+  for (int bytes = work.step_bytes / 2;
+       bytes >= 32 && has_taps(*planar) && setting.roofline > kLongWithTaps; bytes /= 2) {
     for (Offer& each : offer_tilings(work_of(product, *planar, emitter.graph(), bytes), setting)) {
       if (each.columns * bytes > kWidestLongStep) offers.push_back(std::move(each));
     }
@@ -105,7 +97,7 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                 {planar.down.stride / layout.line_step, planar.along.stride, 1}),
       map_interleaved(text, planar.filter, step, box, 4 * run),
       print_epilogue_and_norm(text, product, {product.outputs, 1, 1, planar.pixels(), columns},
-                              t.split, slices, run),
+                              t.split, slices * t.split, run),
       std::string("trigger")};
   if (product.partner) {
     const Value other = as_planar(text.emitter(), *product.partner).value().filter;
@@ -116,8 +108,21 @@ Member print(const Product& product, const Json& tiling, Instantiation& text,
                       fmt::join(sizes, ", "), fmt::join(arguments, ", "))};
 }
 
+int part_columns(const Json& tiling) {
+  const auto t = tiling.get<TmaTiling>();
+  return t.split > 1 ? t.columns : t.columns / t.column_groups;
+}
+
+bool serves(const Product& product, const Json& tiling, Emitter& emitter, const Problem& problem) {
+  const auto t = tiling.get<TmaTiling>();
+  const Planar planar = as_planar(emitter, product.anchor).value();
+  const TmaWork work = work_of(product, planar, emitter.graph(), t.step_bytes);
+  return copyable_view(emitter, planar.image) && packs_in_tiles(emitter.graph(), product, 16) &&
+         t.footprint(work, problem.target).admits_wgmma(t.columns / t.column_groups);
+}
+
 }  // namespace
 
-const Form kTmaForm{"tma", offer, print};
+const Form kTmaForm{"tma", offer, print, part_columns, serves};
 
 }  // namespace cupola::cuda

@@ -79,11 +79,7 @@ void add_splits(const Problem& problem, const Program& program, std::vector<Prop
   }
 }
 
-std::vector<Proposal> propose(const Problem& problem) {
-  if (!has_program(problem.region.graph) || problem.region.anchor(Op::scatter)) return {};
-  Emitter scratch(backend(), problem);
-  const Program program = lower(arrange(problem.region, scratch).graph);
-
+std::vector<Proposal> propose_mappings(const Problem& problem, const Program& program) {
   // Each tap of a `resample` also loads, and checks, a position and a weight for each axis.
   const auto products =
       (problem.region.anchor(Op::resample) ? 8 : 1) *
@@ -97,8 +93,35 @@ std::vector<Proposal> propose(const Problem& problem) {
     proposals.push_back({mapping, estimate});
     estimate *= 1.05;
   }
+  return proposals;
+}
+
+std::vector<Proposal> propose(const Problem& problem) {
+  if (!has_program(problem.region.graph) || problem.region.anchor(Op::scatter)) return {};
+  Emitter scratch(backend(), problem);
+  const Program program = lower(arrange(problem.region, scratch).graph);
+  std::vector<Proposal> proposals = propose_mappings(problem, program);
   if (problem.region.anchors().empty()) add_splits(problem, program, proposals);
   return proposals;
+}
+
+/// For pointwise work that is stored, such as a residual sum, and a norm of its rows. Those are
+/// short enough to need no split.
+std::vector<Proposal> propose_with_input(const Problem& problem) {
+  constexpr int64_t kLongestRow = 16384;
+  const Graph& graph = problem.region.graph;
+  const auto reduction = std::ranges::find(graph.nodes, Op::reduce, &Node::op);
+  if (!problem.region.anchors().empty() || reduction == graph.nodes.end() ||
+      graph.outputs.size() < 2 || graph.outputs[0] > reduction - graph.nodes.begin()) {
+    return {};
+  }
+  const Shape& swept = graph[reduction->operands[0]].type.shape;
+  if (reduction->ints("axes") != Ints{std::ssize(swept) - 1} ||
+      swept.back().range().max > kLongestRow ||
+      std::ranges::any_of(graph.outputs, [&](Value v) { return graph[v].type.shape != swept; })) {
+    return {};
+  }
+  return propose_mappings(problem, lower(graph));
 }
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
@@ -116,5 +139,6 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
 }  // namespace
 
 const Tactic kGenerated{"generated", propose, build};
+const Tactic kGeneratedWithInput{"generated", propose_with_input, build, 2};
 
 }  // namespace cupola::cuda
