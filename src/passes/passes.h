@@ -42,6 +42,14 @@ Graph merge_equal_values(const Graph& graph, const PassContext& context);
 /// epilogue sits directly on its anchor.
 Graph sink_views(const Graph& graph, const PassContext& context);
 
+/// Computes only the rows of a layer that a later slice keeps, and likewise of the work between the
+/// two. So a transformer's last block ends with one token, if only that goes to its head.
+Graph hoist_slices(const Graph& graph, const PassContext& context);
+
+/// Moves a norm below the views that pad its rows or cut them into windows for a layer, so that it
+/// stores them as the layer reads them.
+Graph normalize_in_windows(const Graph& graph, const PassContext& context);
+
 /// Makes one `quantize` of a rounding, a clamp and a cast, and removes the zero points that it can.
 Graph recognize_quantization(const Graph& graph, const PassContext& context);
 

@@ -27,6 +27,8 @@ constexpr std::array kPipeline{
     CUPOLA_PASS(drop_idle_masks),
     CUPOLA_PASS(sink_views),
     CUPOLA_PASS(simplify),
+    CUPOLA_PASS(hoist_slices),
+    CUPOLA_PASS(normalize_in_windows),
     CUPOLA_PASS(recognize_quantization),
     CUPOLA_PASS(carry_nans),
     CUPOLA_OPTIONAL_PASS(multiply_integers),
