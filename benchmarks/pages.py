@@ -174,11 +174,15 @@ def _others() -> str:
     guards = [call["guards_us"] for call in calls if "guards_us" in call]
     detector, turing = _read("detection")["detector"], _read("attention_turing")["cases"]
     gains = (case["efficient"]["time_us"] / case["cupola"]["time_us"] for case in turing)
+    ops = [case for case in _read("detection").values() if "torchvision_us" in case]
+    leads = (case["torchvision_us"] / case["engine_us"] for case in ops)
     factor = rows["many"]["batch"] // rows["few"]["batch"]
     return (
         f"- A YOLO-style detector takes {detector['one_engine_us']:.0f} µs as one engine, and "
         f"{detector['then_eager_us']:.0f} µs with its post-processing in eager "
-        "(`python -m benchmarks.detection`).\n"
+        f"(`python -m benchmarks.detection`).\n  In its {len(ops)} cases of `nms`, `batched_nms`, "
+        f"`roi_align` and `deform_conv2d`, an engine is {_range(leads, '.1f')} times as fast as "
+        "torchvision.\n"
         f"- Held to sm_75, attention is {_range(gains, '.1f')} times as fast as PyTorch's "
         "memory-efficient kernel (`CUPOLA_LIMITS=sm_75 python -m benchmarks.attention`).\n"
         f"- The mixer on {factor} times its rows takes {rows['ratio']:.1f} times as long "
