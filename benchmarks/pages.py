@@ -172,9 +172,10 @@ def _bandwidth() -> str:
 def _others() -> str:
     rows, builds, calls = _read("rows"), _read("builds"), _read("drop_in")["calls"].values()
     guards = [call["guards_us"] for call in calls if "guards_us" in call]
-    detector, turing = _read("detection")["detector"], _read("attention_turing")["cases"]
+    detection, turing = _read("detection"), _read("attention_turing")["cases"]
     gains = (case["efficient"]["time_us"] / case["cupola"]["time_us"] for case in turing)
-    ops = [case for case in _read("detection").values() if "torchvision_us" in case]
+    detector = detection["detector"]
+    ops = [case for name, case in detection.items() if name not in ("detector", "device")]
     leads = (case["torchvision_us"] / case["engine_us"] for case in ops)
     factor = rows["many"]["batch"] // rows["few"]["batch"]
     return (
