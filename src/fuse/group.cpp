@@ -39,7 +39,7 @@ std::vector<bool> ending_narrow(const Graph& graph, const std::vector<Values>& u
     const Node& node = graph[value];
     for (Value operand : node.operands)
       last_head[value] = std::max(last_head[value], last_head[operand]);
-    if (node.op == Op::reduce || category(node.op) == Category::anchor) last_head[value] = value;
+    if (is_head(node)) last_head[value] = value;
   }
   std::vector<bool> ends(graph.size());
   for (Value value = graph.size() - 1; value >= 0; --value) {
@@ -103,7 +103,7 @@ class Grouping {
       join(value, latest);
     } else if (sweeps_like_last_group(node)) {
       join(value, static_cast<int>(groups_.size()) - 1);
-    } else if (node.op == Op::reduce || category(node.op) == Category::anchor) {
+    } else if (is_head(node)) {
       start_group(value);
     }
     latest_[value] = std::max(latest, group_of_[value]);

@@ -83,7 +83,7 @@ bool InPlace::can_write_over(Value old, Value value) const {
   for (const Node& node : part.nodes) {
     const bool passes_on =
         std::ranges::any_of(node.operands, [&](Value v) { return reads_old[v]; });
-    if (node.op == Op::reduce || category(node.op) == Category::anchor ||
+    if (is_head(node) ||
         (passes_on && category(node.op) != Category::scalar && node.op != Op::reshape)) {
       return false;
     }

@@ -15,9 +15,7 @@ namespace {
 using Kind = Instruction::Kind;
 using Guards = std::vector<Expr>;
 
-bool sweeps_columns(const Node& node) {
-  return node.op == Op::reduce || (category(node.op) == Category::anchor && node.op != Op::scatter);
-}
+bool sweeps_columns(const Node& node) { return is_head(node) && node.op != Op::scatter; }
 
 Scalar zero(DType dtype) { return is_float(dtype) ? Scalar(0.0) : Scalar(int64_t{0}); }
 

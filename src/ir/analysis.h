@@ -11,6 +11,11 @@ namespace cupola {
 /// Stands among a value's users for the graph's outputs and assumptions.
 constexpr Value kResult = -1;
 
+/// Whether a region forms around it: it is an anchor or a reduction, and not scalar work or a view.
+inline bool is_head(const Node& node) {
+  return category(node.op) == Category::anchor || node.op == Op::reduce;
+}
+
 /// For each value, its users in order: one entry a use.
 std::vector<Values> users_of(const Graph& graph);
 

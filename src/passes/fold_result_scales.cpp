@@ -62,9 +62,9 @@ Values last_heads_of(const Graph& graph) {
   for (Value value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
     const Category kind = category(node.op);
-    const bool is_head = node.op == Op::input || kind == Category::anchor ||
-                         kind == Category::reduction || kind == Category::composite;
-    if (is_head && !constants[value]) heads[value] = value;
+    const bool is_source = node.op == Op::input || kind == Category::anchor ||
+                           kind == Category::reduction || kind == Category::composite;
+    if (is_source && !constants[value]) heads[value] = value;
     for (Value operand : node.operands) heads[value] = std::max(heads[value], heads[operand]);
   }
   return heads;

@@ -99,11 +99,11 @@ Graph recognize_attention(const Graph& graph, const PassContext& context) {
     const Value query = bare(b, b.mapped(product.operands[0]), dtype, scale);
     const Value key = bare(b, b.mapped(product.operands[1]), dtype, scale);
     const Batching batching = batching_of(graph, product);
-    const auto is_head = [](Expr size) {
+    const auto is_head_size = [](Expr size) {
       return size.is_constant() && size.value() <= kLargestHead;
     };
-    if (batching_of(graph, mixing) != batching || !is_head(b.shape(key).back()) ||
-        !is_head(node.type.shape.back()) || b.dtype(query) != dtype || b.dtype(key) != dtype) {
+    if (batching_of(graph, mixing) != batching || !is_head_size(b.shape(key).back()) ||
+        !is_head_size(node.type.shape.back()) || b.dtype(query) != dtype || b.dtype(key) != dtype) {
       return std::nullopt;
     }
 

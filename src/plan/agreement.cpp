@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/analysis.h"
+
 namespace cupola {
 namespace {
 
@@ -42,8 +44,7 @@ bool is_unstable(const Node& node) {
 /// Whether a region has integer products, and no sum of floats whose order could change a rounding.
 bool has_exact_sums(const Graph& region) {
   const auto sums_floats = [](const Node& node) {
-    return (category(node.op) == Category::anchor || node.op == Op::reduce) &&
-           is_float(node.type.dtype);
+    return is_head(node) && is_float(node.type.dtype);
   };
   const auto is_product = [](const Node& node) {
     return node.op == Op::matmul || node.op == Op::convolution;

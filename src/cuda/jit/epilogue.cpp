@@ -345,9 +345,6 @@ std::optional<int> activation_ops(const Emitter& emitter, Value value, Value anc
 
 bool ends_in(const Emitter& emitter, const Values& outputs, Value anchor) {
   const Graph& graph = emitter.graph();
-  const auto is_head = [](const Node& node) {
-    return category(node.op) == Category::anchor || node.op == Op::reduce;
-  };
   const auto [work, leaves] = emitter.remainder(outputs, {anchor});
   // A transposition may keep the shape, and yet take each sum to another thread's result.
   std::vector<bool> follows(work.size());

@@ -97,9 +97,6 @@ std::optional<PixelAccess> PixelAccess::writing(const Emitter& emitter, const Va
   if (outputs.empty()) return std::nullopt;
   const Graph& graph = emitter.graph();
   const Type& type = graph[outputs[0]].type;
-  const auto is_head = [](const Node& node) {
-    return category(node.op) == Category::anchor || node.op == Op::reduce;
-  };
   if (std::ranges::any_of(emitter.remainder(outputs, {anchor}).graph.nodes, is_head) ||
       std::ranges::any_of(outputs, [&](Value v) { return graph[v].type.shape != type.shape; })) {
     return std::nullopt;

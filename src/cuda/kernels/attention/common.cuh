@@ -28,6 +28,7 @@
 //                     steps. A first sweep over the keys then only finds each row's total.
 //   kThreads, Shared
 
+#include "core/lanes.cuh"
 #include "core/scalar.cuh"
 
 namespace attention {
@@ -330,10 +331,7 @@ struct Softmax {
   }
 
   /// After the last tile, makes `total` the whole row's.
-  CUPOLA_DEVICE void sum_lanes() {
-#pragma unroll
-    for (int i = 1; i < kLanes; i *= 2) total += __shfl_xor_sync(~0u, total, i);
-  }
+  CUPOLA_DEVICE void sum_lanes() { total = sum_of_lanes<kLanes>(total); }
 
   /// The score that weighs 1. A row that has seen only -inf has weights of zero.
   CUPOLA_DEVICE Real origin() const { return peak == minus_infinity() ? 0 : peak; }

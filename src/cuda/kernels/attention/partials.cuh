@@ -104,11 +104,7 @@ struct Merger {
     }
     whole.sum_lanes();
 #pragma unroll
-    for (Real& sum : sums) {
-#pragma unroll
-      for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
-      sum *= whole.normaliser(is_safe);
-    }
+    for (Real& sum : sums) sum = sum_of_lanes<kLanes>(sum) * whole.normaliser(is_safe);
     if (lane == 0 && stores) epilogue.finish(outer(), inner(), run, sums);
   }
 

@@ -46,10 +46,7 @@ struct Rows {
       }
 #pragma unroll
       for (f32 square : squares) {
-#pragma unroll
-        for (int lanes = 1; lanes < kLanes; lanes *= 2)
-          square += __shfl_xor_sync(~0u, square, lanes);
-        largest = max(largest, __float_as_uint(square));
+        largest = max(largest, __float_as_uint(sum_of_lanes<kLanes>(square)));
       }
     }
     return largest_in_warp(largest);

@@ -7,22 +7,20 @@
 // channels, with their weights. Only partial sums of the few hidden values pass between them.
 
 #include "core/barrier.cuh"
+#include "core/lanes.cuh"
 #include "core/pdl.cuh"
 #include "mma/accumulators.cuh"
 #include "mma/epilogue.cuh"
 
 namespace excite {
 
-__device__ constexpr int floor_power_of_two(int n) {
-  return n < 2 ? 1 : 2 * floor_power_of_two(n / 2);
-}
-__device__ constexpr int lanes_for(int n) { return n > 16 ? 32 : floor_power_of_two(2 * n - 1); }
+__device__ constexpr int lanes_for(int n) { return n > 16 ? 32 : power_of_two_from(n); }
 
 /// Weights in shared memory, which multiply a vector. A team of lanes takes four rows.
 template <class T, int kRows, int kDepth, int kThreads>
 struct Matrix {
   static constexpr int kChunk = kChunkElements<T>, kChunks = kDepth / kChunk;
-  static constexpr int kRoom = floor_power_of_two(4 * kThreads / kRows);
+  static constexpr int kRoom = power_of_two_from(4 * kThreads / kRows + 1) / 2;
   static constexpr int kTeam = lanes_for(kRoom < kChunks ? kRoom : kChunks);
   static_assert(kRows % 4 == 0 && kRows <= 4 * kThreads && kDepth % kChunk == 0);
 
@@ -44,9 +42,7 @@ struct Matrix {
             fmaf(widen(weights.at[i]), x.at[i], sums.at[row]);
       }
     }
-    CUPOLA_UNROLL for (int lanes = 1; lanes < kTeam; lanes *= 2) {
-      CUPOLA_UNROLL for (f32& sum : sums.at) sum += __shfl_xor_sync(~0u, sum, lanes);
-    }
+    CUPOLA_UNROLL for (f32& sum : sums.at) sum = sum_of_lanes<kTeam>(sum);
     return sums;
   }
 };

@@ -7,6 +7,7 @@
 // meet in the shared memory of the block that owns their row, which adds them in a fixed order.
 
 #include "core/barrier.cuh"
+#include "core/lanes.cuh"
 #include "mma/accumulators.cuh"
 #include "mma/epilogue.cuh"
 #include "mma/row_parts.cuh"
@@ -14,10 +15,6 @@
 
 /// A normalised row's mean and scale, as gemm/row_moments.cuh leaves them.
 using RowScaling = f32[2];
-
-constexpr int power_of_two_from(int least) {
-  return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2);
-}
 
 /// Config has kColumns, the tile's; kSplit blocks and kDepthGroups groups, which share the depth;
 /// and kThreads, which all take part. Unless one warp has the whole sum, its Shared has the

@@ -4,6 +4,7 @@
 // them. The first has a few columns of a row in each tile, so it leaves the moments of each such
 // part, about the part's own mean. The second merges them in a fixed order.
 
+#include "core/lanes.cuh"
 #include "core/scalar.cuh"
 
 /// A row's sum, and its sum of squares about the mean. Unless it is centred, the mean is zero.
@@ -36,14 +37,6 @@ struct LaterNorm : Parts {
 };
 template <class Norm>
 constexpr bool kMeasures = requires { Norm::kIsLater; };
-
-/// The sum over kLanes adjacent lanes, in each of them. The whole warp must call it.
-template <int kLanes>
-CUPOLA_DEVICE f32 sum_of_lanes(f32 value) {
-  CUPOLA_UNROLL for (int apart = 1; apart < kLanes; apart *= 2) value +=
-      __shfl_xor_sync(~0u, value, apart);
-  return value;
-}
 
 /// The moments of one part, whose values kLanes adjacent lanes hold. The whole warp must call
 /// start() and store().

@@ -20,9 +20,6 @@ std::optional<Order> order_of(const Emitter& emitter, const Values& outputs, Val
   const Shape& shape = emitter.graph()[anchor].type.shape;
   const Subgraph rest = emitter.remainder(outputs, {anchor});
   const Shape& stored = emitter.graph()[outputs[0]].type.shape;
-  const auto is_head = [](const Node& node) {
-    return node.op == Op::reduce || category(node.op) == Category::anchor;
-  };
   const auto differs = [&](Value output) { return rest.graph[output].type.shape != stored; };
   if (element_count(stored) != element_count(shape) || element_count(shape) == 0 ||
       std::ranges::any_of(rest.graph.nodes, is_head) ||

@@ -66,9 +66,6 @@ std::optional<Chain> find_layers(Emitter& emitter, Values anchors) {
 /// Splits what follows the second layer into work on its columns, as much as can be, and the rest.
 /// Returns the rest.
 std::optional<Subgraph> find_finish(Chain& chain, Emitter& emitter, Value anchor, Value end) {
-  const auto is_head = [](const Node& n) {
-    return n.op == Op::reduce || category(n.op) == Category::anchor;
-  };
   const Type finished{is_narrow(chain.dtype) ? DType::f32 : chain.dtype,
                       emitter.graph()[anchor].type.shape};
   for (Value value = end - 1; value >= anchor; --value) {

@@ -68,9 +68,6 @@ std::optional<Side> Side::after(const Emitter& emitter, Value transform, const V
   const Fourier f(graph, graph[transform]);
   const Shape& shape = graph[roots[0]].type.shape;
   const Graph rest = emitter.remainder(roots, {transform}).graph;
-  const auto is_head = [](const Node& node) {
-    return node.op == Op::reduce || category(node.op) == Category::anchor;
-  };
   if (std::ranges::any_of(rest.nodes, is_head) ||
       std::ranges::any_of(roots, [&](Value root) { return graph[root].type.shape != shape; })) {
     return std::nullopt;

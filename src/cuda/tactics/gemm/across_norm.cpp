@@ -6,6 +6,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/tactics/gemm/fold_norm.h"
+#include "cuda/tactics/gemm/row_norm.h"
 #include "cuda/tactics/tactics.h"
 
 namespace cupola::cuda {
@@ -27,15 +28,11 @@ struct Sides {
   RowParts parts;     ///< Not yet cut.
 };
 
-bool is_head(const Node& node) {
-  return category(node.op) == Category::anchor || node.op == Op::reduce;
-}
-
 std::optional<Sides> find_sides(const Region& region, Emitter& emitter) {
   const Graph& graph = region.graph;
   const Values anchors = region.anchors();
-  const std::optional<FoldedNorm> norm =
-      anchors.size() > 1 ? find_norm(emitter, anchors[1]) : std::nullopt;
+  const std::optional<RowNorm> norm =
+      anchors.size() > 1 ? find_row_norm(emitter, anchors[1]) : std::nullopt;
   if (!norm) return std::nullopt;
   const Value first = anchors[0], x = look_through_reshapes(graph, norm->x);
   const auto& [dtype, shape] = graph[x].type;

@@ -6,10 +6,6 @@
 
 namespace cupola::cuda {
 
-/// The norm whose result `matmul` multiplies, with no layers yet. It has the region's only
-/// reductions.
-std::optional<FoldedNorm> find_norm(const Emitter& emitter, Value matmul);
-
 /// Has the emitter compute a product of normalised rows from the rows themselves, if it can. These
 /// must be in memory. `others` are the outputs that follow from the norm alone.
 std::optional<Product> fold_norm(Emitter& emitter, const Product& product, const Values& others,

@@ -25,10 +25,7 @@ Values sums_after(const Graph& graph, Value value) {
 bool stands_alone(const Emitter& emitter, Value anchor) {
   const Node& product = emitter.graph()[anchor];
   return suits_any_atom(emitter.graph(), anchor) &&
-         std::ranges::none_of(
-             emitter.remainder(product.operands).graph.nodes, [](const Node& node) {
-               return category(node.op) == Category::anchor || node.op == Op::reduce;
-             });
+         std::ranges::none_of(emitter.remainder(product.operands).graph.nodes, is_head);
 }
 
 /// Products of eight bits have scales of their own, so they keep their sums apart, and any scalar
@@ -37,9 +34,6 @@ std::optional<Product> as_scaled_sum(const Emitter& emitter, const Values& ancho
                                      const Values& outputs) {
   const Graph& graph = emitter.graph();
   const auto [work, leaves] = emitter.remainder(outputs, anchors);
-  const auto is_head = [](const Node& node) {
-    return category(node.op) == Category::anchor || node.op == Op::reduce;
-  };
   const auto is_alike = [&](Value value) {
     return graph[value].type.shape == graph[anchors[0]].type.shape;
   };

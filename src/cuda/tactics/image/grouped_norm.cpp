@@ -57,10 +57,6 @@ std::optional<Decomposed> only_norm(const Graph& graph) {
   return found;
 }
 
-bool is_head(const Node& node) {
-  return node.op == Op::reduce || category(node.op) == Category::anchor;
-}
-
 /// [images, pixels, groups, channels of a group], if the reduced `axes` are the second and last.
 std::optional<Shape> as_groups(const Shape& shape, const Ints& axes) {
   Shape sizes(4, 1);
