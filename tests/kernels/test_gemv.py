@@ -6,7 +6,8 @@ import random
 
 import pytest
 import torch
-from support.few_rows import Narrow, Step, norm
+import torch.nn.functional as F
+from support.few_rows import Narrow, Step, norm, turn_halves
 from support.harness import Parts, assert_matches, build, check, place, relative_error
 from support.tuning import assert_all_right
 from torch import nn, randn
@@ -45,12 +46,67 @@ def test_a_layer_is_five_kernels(style, target):
     assert tactics(compiled)[1:] == LAYER * 2
 
 
-@pytest.mark.parametrize("style", ["qwen", "gemma"])
-def test_the_norms_of_heads_take_one_more_and_the_tables_only_one(style):
-    model = Step(style, layers=2).bfloat16()
-    compiled = build(model, place(model.inputs(2), "cpu", torch.bfloat16), target="sm_90")
-    layer = ["gemv", "side_by_side", "attention", "gemv", "gemv", "gemv"]
-    assert tactics(compiled)[:13] == ["side_by_side", *layer, *layer]
+@pytest.mark.parametrize(
+    ("style", "depth", "target", "apart"),
+    [
+        ("qwen", 128, "sm_90", []),
+        ("gemma", 256, "sm_90", []),
+        ("qwen", 64, "sm_80", []),
+        ("gemma", 128, "sm_80", ["side_by_side"]),
+    ],
+)
+def test_the_norms_of_heads_join_if_a_cluster_holds_a_head(style, depth, target, apart):
+    model = Step(style, layers=2, depth=depth).bfloat16()
+    compiled = build(model, place(model.inputs(2), "cpu", torch.bfloat16), target=target)
+    layer = ["gemv", *apart, *LAYER[1:]]
+    assert tactics(compiled)[: 1 + 2 * len(layer)] == ["side_by_side", *layer, *layer]
+
+
+def heads_of(x, depth=64):
+    return x.unflatten(-1, (-1, depth))
+
+
+def scale_of(x):
+    return (x.float().square().mean(-1, True) + 1e-5).rsqrt().to(x.dtype)
+
+
+OF_OWN_HEADS = {
+    "plain": lambda x: F.rms_norm(heads_of(x), [64]),
+    "narrow": lambda x: F.rms_norm(heads_of(x, 16), [16]),
+    "wide": lambda x: F.rms_norm(heads_of(x, 512), [512]),
+    "beside its input": lambda x: (F.rms_norm(heads_of(x), [64]), x.relu()),
+    "strided": lambda x: F.rms_norm(heads_of(x, 8).transpose(-1, -2), [128]),
+}
+OF_OTHER_LINES = {
+    "another head's": lambda x: heads_of(x) * scale_of(heads_of(x)).flip(1),
+    "another row's": lambda x: heads_of(x) * scale_of(heads_of(x)).flip(0),
+    "other columns'": lambda x: heads_of(x[:, :512]) * scale_of(heads_of(x[:, 512:])),
+    "straddling": lambda x: heads_of(x[:, :512]) * scale_of(heads_of(x[:, 32:544])),
+    "of half a head": lambda x: heads_of(x) * scale_of(heads_of(x)[..., :32]),
+    "of two rows": lambda x: F.rms_norm(x[:, :128].reshape(-1, 256), [256]),
+    "after a gate": lambda x: F.rms_norm(heads_of(x.relu()), [64]),
+    "two widths": lambda x: [
+        F.rms_norm(heads_of(y, n), [n]) for y, n in zip(x.chunk(2, 1), (32, 64), strict=True)
+    ],
+}
+AFTER_A_LAYER = OF_OWN_HEADS | OF_OTHER_LINES
+
+
+def layer_and(name):
+    model = Parts(lambda m, x: AFTER_A_LAYER[name](m.layer(x)), layer=nn.Linear(512, 1024, False))
+    return model.half(), [randn(4, 512).half()]
+
+
+@pytest.mark.parametrize("name", AFTER_A_LAYER)
+def test_only_the_norm_of_a_results_own_head_joins(name):
+    kernels = build(*layer_and(name), target="sm_90").report.kernels
+    assert (len(kernels) == 1) == (name in OF_OWN_HEADS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OF_OWN_HEADS)
+def test_norms_of_heads_match_eager(name):
+    check(*layer_and(name), "cuda")
 
 
 def test_unbounded_rows_compile():
@@ -101,11 +157,20 @@ def assert_step_matches(compiled, model, inputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("style", "batch"), [("llama", 1), ("gpt", 3), ("fused", 16), ("qwen", 2), ("gemma", 9)]
+    ("style", "batch", "depth"),
+    [
+        ("llama", 1, 64),
+        ("gpt", 3, 64),
+        ("fused", 16, 64),
+        ("qwen", 2, 128),
+        ("gemma", 9, 256),
+        ("qwen", 32, 64),
+        ("qwen", 5, 96),
+    ],
 )
-def test_a_step_matches_eager(style, batch):
+def test_a_step_matches_eager(style, batch, depth):
     dtype = HALVES[batch % 2]
-    model = Step(style).to("cuda", dtype)
+    model = Step(style, depth=depth).to("cuda", dtype)
     inputs = place(model.inputs(batch), "cuda", dtype)
     compiled = build(model, inputs)
     assert products_in(compiled) == 4
@@ -113,8 +178,9 @@ def test_a_step_matches_eager(style, batch):
 
 
 @pytest.mark.gpu
-def test_a_dynamic_batch_may_outgrow_a_block_and_the_bits_repeat():
-    model = Step("llama").to("cuda", torch.float16)
+@pytest.mark.parametrize("style", ["llama", "qwen"])
+def test_a_dynamic_batch_may_outgrow_a_block_and_the_bits_repeat(style):
+    model = Step(style).to("cuda", torch.float16)
     batch = {0: Dim("batch", min=1, max=40)}
     example = place(model.inputs(2), "cuda", torch.float16)
     compiled = build(model, example, dynamic_shapes=(batch, None, [batch, batch]))
@@ -137,10 +203,11 @@ def test_a_position_past_the_cache_writes_nothing_and_is_reported():
 
 
 @pytest.mark.gpu
-def test_kernels_that_start_far_ahead_see_no_old_buffer_or_state():
+@pytest.mark.parametrize("style", ["llama", "qwen"])
+def test_kernels_that_start_far_ahead_see_no_old_buffer_or_state(style):
     """All their blocks fit the GPU at once, and they take turns at a few buffers. A module's first
     call overlaps nothing, so it gives the right bits."""
-    model = Step("llama", layers=4).to("cuda", torch.float16)
+    model = Step(style, layers=4).to("cuda", torch.float16)
     calls = [place(model.inputs(3, position, 600), "cuda", torch.float16) for position in (5, 590)]
     modules = [build(model, inputs) for inputs in calls]
     expected = [first(*copy.deepcopy(inputs)) for first, inputs in zip(modules, calls, strict=True)]
@@ -180,6 +247,20 @@ def random_layer(seed):
 def test_every_candidate_is_right(seed, tried):
     check(*random_layer(seed), "cuda", HALVES[seed // 2], optimization_level=2)
     assert_all_right([candidate for candidate in tried() if candidate["tactic"] == "gemv"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("linear", [nn.Linear, Narrow])
+def test_every_candidate_that_norms_heads_is_right(linear, tried):
+    model = Parts(
+        lambda m, x: turn_halves(m.norm(heads_of(m.layer(x))), 0.6, 0.8),
+        layer=linear(512, 320, False),
+        norm=norm(64),
+    )
+    check(model, [randn(11, 512)], "cuda", torch.bfloat16, optimization_level=4)
+    ours = [candidate for candidate in tried() if candidate["tactic"] == "gemv"]
+    assert any(candidate["config"]["cluster"] > 1 for candidate in ours)
+    assert_all_right(ours)
 
 
 @pytest.mark.gpu

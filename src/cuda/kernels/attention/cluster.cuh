@@ -15,15 +15,12 @@ CUPOLA_DEVICE void by_cluster(u32 tile, const Arguments<Config>& arguments, Epil
   constexpr int kLanes = 2, kRuns = Config::kWidth / Epilogue::kWidth;
   const Work<Config> work(arguments, tile);
   f32* const inbox = dynamic_shared<typename Config::Shared>().inbox;
-  f32* first_inbox;
-  asm("mapa.u64 %0, %1, 0;" : "=l"(first_inbox) : "l"(inbox));
   const auto first_line = work.place(0).batch;
   arrive_in_cluster();
   wait_for_cluster();  // Until then, the first block may have no shared memory.
 
-  by_mma(tile, arguments, Partials{first_inbox, Config::kSplit, first_line});
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  by_mma(tile, arguments, Partials{in_block(0, inbox), Config::kSplit, first_line});
+  meet_in_cluster();
   if (work.rank > 0) return;
 
   // A thread past the end takes the last row, as all must shuffle.

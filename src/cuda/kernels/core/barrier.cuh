@@ -29,6 +29,21 @@ CUPOLA_DEVICE void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+/// Both halves. What a thread has written before it, all the cluster's threads see after it.
+CUPOLA_DEVICE void meet_in_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// The same place in the shared memory of the cluster's block `rank`, which has such memory only
+/// once the cluster has met.
+template <class T>
+CUPOLA_DEVICE T* in_block(u32 rank, T* own) {
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(own), "r"(rank));
+  return remote;
+}
+
 /// True in one lane. The whole warp must call it.
 CUPOLA_DEVICE bool is_elected() {
   u32 elected;

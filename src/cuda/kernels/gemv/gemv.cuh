@@ -5,6 +5,7 @@
 // that a rotary embedding turns it with, wherever their weights lie. gemv/stream.cuh has the
 // Config.
 
+#include "gemv/head_norm.cuh"
 #include "gemv/input.cuh"
 
 namespace gemv {
@@ -21,7 +22,8 @@ template <class Row, class Groups>
 Tap(const u8*, Row, Groups) -> Tap<Row, Groups>;
 
 /// Printed functors that each store one element for a row and a column. A copy of them holds the
-/// operands between load() and finish(), which is given a sum for each tap.
+/// operands between load() and finish(), which is given a sum for each tap, and then the head's
+/// squares.
 template <class... Each>
 struct Stores : Each... {
   CUPOLA_DEVICE void load(auto row, auto column) { (Each::load(row, column), ...); }
@@ -38,12 +40,13 @@ struct Launch {
   Trigger trigger;
 };
 
-/// For taps and stores that have kAllColumns.
-template <class Config, int kAllColumns, class... Taps>
+/// For taps and stores that have kAllColumns. With kNormsHeads, a cluster's columns are a head.
+template <class Config, int kAllColumns, bool kNormsHeads, class... Taps>
 class Block {
   using Index = typename Config::Index;
   using Sizes = gemv::Sizes<Config>;
   static constexpr int kThreads = Sizes::kThreads, kColumns = Sizes::kLines / sizeof...(Taps);
+  static constexpr u32 kCluster = Config::kCluster;
   static constexpr int kRounds = (Config::kRows * kColumns + kThreads - 1) / kThreads;
 
  public:
@@ -52,13 +55,15 @@ class Block {
   static CUPOLA_DEVICE void run(const Launch<Index>& launch, u32 tile, bool has_first,
                                 const Source& source, const Epilogue& epilogue,
                                 const Taps&... taps) {
-    const Index top = tile % static_cast<u32>(launch.row_tiles) * Config::kRows;
+    const u32 rank = tile % kCluster, cluster = tile / kCluster;
+    const Index top = cluster % static_cast<u32>(launch.row_tiles) * Config::kRows;
     const Rows<Index> rows{top, static_cast<int>(min(launch.rows - top, Index{Config::kRows}))};
-    const Index left = tile / static_cast<u32>(launch.row_tiles) * kColumns;
+    const Index left = (cluster / static_cast<u32>(launch.row_tiles) * kCluster + rank) * kColumns;
     auto& shared = dynamic_shared<typename Config::Shared>();
 
     Stream<Config> stream(shared, [&](int line) { return line_of(left, line, taps...); });
     Input input(shared, rows, source);
+    const Choose<kNormsHeads, HeadSquares<Config>, NoSquares> squares(shared);
     stream.prefill();
     if constexpr (Config::kBits < 16) {
       int tap = 0;
@@ -78,13 +83,15 @@ class Block {
     __syncthreads();
     stream.multiply(input, launch.trigger);
     __syncthreads();
+    squares.share(stream, rows.count, rank);
 
     for_results(rows, left, [&](int round, int row, int column) {
-      f32 sums[sizeof...(Taps)];
+      f32 sums[sizeof...(Taps) + 1];
 #pragma unroll
       for (int tap = 0; tap < sizeof...(Taps); ++tap) {
         sums[tap] = stream.total(row, tap * kColumns + column);
       }
+      sums[sizeof...(Taps)] = squares.total(row);
       epilogues[round].finish(rows.first + row, left + column, sums);
     });
   }
@@ -140,11 +147,12 @@ class Block {
   }
 };
 
-template <class Config, class Input, int kAllColumns, class Source, class Epilogue, class... Taps>
+template <class Config, class Input, int kAllColumns, bool kNormsHeads, class Source,
+          class Epilogue, class... Taps>
 CUPOLA_DEVICE void run(const Launch<typename Config::Index>& launch, u32 tile, bool has_first,
                        const Source& source, const Epilogue& epilogue, const Taps&... taps) {
-  Block<Config, kAllColumns, Taps...>::template run<Input>(launch, tile, has_first, source,
-                                                           epilogue, taps...);
+  Block<Config, kAllColumns, kNormsHeads, Taps...>::template run<Input>(launch, tile, has_first,
+                                                                        source, epilogue, taps...);
 }
 
 }  // namespace gemv

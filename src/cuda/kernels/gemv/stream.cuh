@@ -9,7 +9,7 @@
 //   Stored, kBits        the weights' type, and the bits of one: 16, 8 or 4
 //   kDepth               whose weights are whole chunks
 //   kRows                the most rows of the input that a block takes
-//   kTiles, kWarps, kStages
+//   kTiles, kWarps, kStages, kCluster
 //   kReadsOnce           whether the weights should leave the L2 cache before anything else
 //   kGroup               how many narrow weights share a scale. It divides a piece in whole chunks,
 //                        or is whole pieces, or the whole depth.

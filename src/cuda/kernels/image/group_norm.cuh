@@ -67,13 +67,10 @@ class Block {
       wait_for_cluster();  // Until a block has started, it has no shared memory to write to.
       merge_threads([&](u32 group, const GroupMoments& own) {
         CUPOLA_UNROLL for (u32 rank = 0; rank < kCluster; ++rank) {
-          GroupMoments* to;
-          asm("mapa.u64 %0, %1, %2;" : "=l"(to) : "l"(&shared_.parts[group][part_]), "r"(rank));
-          *to = own;
+          *in_block(rank, &shared_.parts[group][part_]) = own;
         }
       });
-      __syncwarp();
-      asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+      meet_in_cluster();
       merge_groups<kThreads, kGroups>(
           kCluster, [&](u32 group, u32 part) { return shared_.parts[group][part]; },
           [&](u32 group, const GroupMoments& all) { settle(group, all, epsilon); });

@@ -1,5 +1,6 @@
 // Products of a few rows by large weights, which take as long as reading those does. One kernel has
-// all the products of one input, the norm before them, and the scalar work and scatters after them.
+// all the products of one input, the norm before them, and the norms of heads, scalar work and
+// scatters after them.
 
 #include <algorithm>
 
@@ -35,9 +36,13 @@ Operand place_input(Emitter& emitter, const Layers& layers) {
 void print_config(Instantiation& text, const Layers& layers, const Tiling& t,
                   const SharedLayout& shared) {
   const int64_t bytes = layers.lines() * layers.depth * layers.format().bits / 8;
-  std::vector<Constant> constants{{"kDepth", layers.depth}, {"kRows", t.rows},
-                                  {"kTiles", t.tiles},      {"kWarps", t.warps},
-                                  {"kStages", t.stages},    {"kReadsOnce", bytes >= kLargeBytes}};
+  std::vector<Constant> constants{{"kDepth", layers.depth},
+                                  {"kRows", t.rows},
+                                  {"kTiles", t.tiles},
+                                  {"kWarps", t.warps},
+                                  {"kStages", t.stages},
+                                  {"kCluster", t.cluster},
+                                  {"kReadsOnce", bytes >= kLargeBytes}};
   std::ranges::move(layers.format().constants(), std::back_inserter(constants));
   text.config(*atom_for(text.emitter().graph()[layers.input].type.dtype), constants, shared);
 }
@@ -82,8 +87,9 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
           fmt::format("gemv::Tap{{{}, {}, {}}}", weights, print_line(member, tap), groups));
     }
     const std::string call =
-        fmt::format("gemv::run<Config, Input, {}>(launch, {} - {}, {}, {}, {})", member.columns,
-                    kOwnTile, text.size(blocks), calls.empty(), source, fmt::join(arguments, ", "));
+        fmt::format("gemv::run<Config, Input, {}, {}>(launch, {} - {}, {}, {}, {})", member.columns,
+                    member.head > 0, kOwnTile, text.size(blocks), calls.empty(), source,
+                    fmt::join(arguments, ", "));
     blocks = blocks + row_tiles * t.tiles_of(member);
     calls.emplace_back(call, text.size(blocks));
   }
@@ -95,12 +101,14 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
       fmt::format("{}, {}, {}", text.size(layers.rows), text.size(row_tiles), trigger);
   const int resident = std::min(blocks_fitting(shared.bytes(), problem.target), 512 / t.threads());
   Writer& out = text.out();
-  std::move(text).launch(blocks, {t.threads(), shared.bytes(), 1, std::max(resident, 1)}, [&] {
-    out.line("using Input = gemv::{};",
-             t.team > 0 ? "ComputedInput<Config, Prologue>" : "StreamedInput<Config>");
-    out.line("const gemv::Launch<Index> launch{{{}}};", launch);
-    for (const auto& [call, end] : calls) out.line("if ({} < {}) return {};", kOwnTile, end, call);
-  });
+  std::move(text).launch(
+      blocks, {t.threads(), shared.bytes(), t.cluster, std::max(resident, 1)}, [&] {
+        out.line("using Input = gemv::{};",
+                 t.team > 0 ? "ComputedInput<Config, Prologue>" : "StreamedInput<Config>");
+        out.line("const gemv::Launch<Index> launch{{{}}};", launch);
+        for (const auto& [call, end] : calls)
+          out.line("if ({} < {}) return {};", kOwnTile, end, call);
+      });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "cuda/hardware.h"
 #include "cuda/tactics/common/cache_writes.h"
+#include "cuda/tactics/gemv/head_norm.h"
 
 namespace cupola::cuda::gemv {
 namespace {
@@ -55,6 +56,7 @@ std::optional<Outline> outline_of(const Problem& problem) {
         return std::nullopt;
       }
     } else if (node.op == Op::reduce) {
+      if (squared_heads(graph, value)) continue;
       reductions.push_back(value);
       if (!has_few_rows(graph[node.operands[0]].type, problem)) return std::nullopt;
     } else if (category(node.op) == Category::anchor && !is_cache_write(graph, value)) {
@@ -108,6 +110,8 @@ int64_t Layers::lines() const {
   return lines;
 }
 
+int64_t Layers::head() const { return std::ranges::max_element(members, {}, &Member::head)->head; }
+
 std::optional<Layers> find_layers(const Problem& problem, Emitter& emitter) {
   const Graph& graph = problem.region.graph;
   const std::optional<Outline> outline = outline_of(problem);
@@ -133,6 +137,10 @@ std::optional<Layers> find_layers(const Problem& problem, Emitter& emitter) {
 
   layers.members = find_members(problem, emitter, outline->products, outline->after, layers.rows);
   const bool reads_twice = layers.lines() > all_lines;
+  const auto has_other_heads = [&](const Member& each) {
+    return each.head > 0 && each.head != layers.head();
+  };
+  if (std::ranges::any_of(layers.members, has_other_heads)) return std::nullopt;
   if (layers.members.empty() || layers.members.size() > kMostMembers || reads_twice) {
     return std::nullopt;
   }

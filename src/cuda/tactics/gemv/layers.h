@@ -1,7 +1,7 @@
 #pragma once
 
 // What a kernel for few rows takes of a run: the products of one input, the work on whole rows
-// before them, and the scalar work and scatters after them.
+// before them, and the norms of heads, scalar work and scatters after them.
 
 #include "cuda/tactics/gemv/matrix.h"
 #include "cuda/tactics/gemv/members.h"
@@ -23,6 +23,8 @@ struct Layers {
   [[nodiscard]] const Format& format() const { return matrices.begin()->second.format; }
   /// How many rows of weights the members read.
   [[nodiscard]] int64_t lines() const;
+  /// The lines of a head in all the members that take norms of those, or 0 if none does.
+  [[nodiscard]] int64_t head() const;
 };
 
 /// None if the run has another structure, or is better left to other tactics.

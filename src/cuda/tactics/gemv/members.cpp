@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 #include <set>
 
 #include "cuda/jit/generators.h"
+#include "cuda/tactics/gemv/head_norm.h"
 #include "cuda/tactics/gemv/matrix.h"
 #include "fuse/rounding.h"
 
@@ -15,7 +17,7 @@ using Kind = Instruction::Kind;
 
 constexpr size_t kMostTaps = 4;
 
-/// One output, lowered, with the products as inputs.
+/// One output, lowered, with the products and any reduction as inputs.
 class Output {
  public:
   Output(const Emitter& emitter, const Values& products, Value output, Subgraph subgraph, Expr rows,
@@ -63,6 +65,8 @@ class Output {
     Result result{output_, subgraph_, program_at(column, element), {}};
     for (int i = 0; i < std::ssize(result.program.code); ++i) {
       const Instruction& x = result.program.code[i];
+      if (x.kind == Kind::load && graph_[subgraph_.leaves[x.buffer]].op == Op::reduce)
+        result.squares.insert(i);
       if (!reads_product(x)) continue;
       std::optional<Tap>& tap = result.sums[i];
       if (std::ranges::any_of(x.guards, [](Expr guard) { return is_less(guard, 0); })) continue;
@@ -115,12 +119,23 @@ std::optional<Member> find_member(const Problem& problem, const Emitter& emitter
   const Value written = node.op == Op::scatter ? node.operands.back() : output;
   const Expr elements = emitter.graph()[written].type.elements();
   const int64_t width = elements.evaluate(problem.usual) / rows.evaluate(problem.usual);
-  Subgraph subgraph = emitter.remainder({output}, products);
-  if (width == 0 || rows * width != elements ||
-      std::ranges::count(subgraph.graph.nodes, Op::reduce, &Node::op) > 0) {
-    return std::nullopt;
-  }
-  return Output(emitter, products, output, std::move(subgraph), rows, width).member();
+  if (width == 0 || rows * width != elements) return std::nullopt;
+  const auto is_reduction = [&](Value value) { return emitter.graph()[value].op == Op::reduce; };
+  Values given = products, reductions;
+  std::ranges::copy_if(std::views::iota(0, emitter.graph().size()), std::back_inserter(given),
+                       is_reduction);
+  Subgraph subgraph = emitter.remainder({output}, given);
+  std::ranges::copy_if(subgraph.leaves, std::back_inserter(reductions), is_reduction);
+  std::optional<Member> member =
+      Output(emitter, products, output, std::move(subgraph), rows, width).member();
+  if (!member || reductions.empty()) return member;
+
+  const std::optional<Heads> heads = squared_heads(emitter.graph(), reductions[0]);
+  if (!heads || reductions.size() > 1) return std::nullopt;
+  const std::optional<Member> summed =
+      find_member(problem, emitter, products, heads->elements, rows);
+  member->head = heads->width;
+  return summed && has_whole_heads(*member, *summed) ? member : std::nullopt;
 }
 
 /// The column of `member` at which `other` starts, if each has one tap, and the one's lines are a
@@ -137,10 +152,12 @@ std::optional<int64_t> start_within(const Member& member, const Member& other) {
 /// Gives the results of `other` to `member`, if that has the sums for them.
 bool absorb(Member& member, const Member& other) {
   const auto is_known = [&](const Tap& tap) { return std::ranges::count(member.taps, tap) > 0; };
+  if (other.head > 0 && (other.head != member.head || other.taps.size() != member.taps.size()))
+    return false;
   const bool is_alike =
       member.columns == other.columns && std::ranges::all_of(other.taps, is_known);
   const std::optional<int64_t> first = is_alike ? std::nullopt : start_within(member, other);
-  if (!is_alike && !first) return false;
+  if (!is_alike && (!first || other.head > 0)) return false;
   for (Result result : other.results) {
     for (auto& [instruction, tap] : result.sums) {
       if (first && tap) tap = member.taps[0];
@@ -167,7 +184,7 @@ std::string print_store(Instantiation& text, std::string_view name, const Result
   const Program& program = result.program;
   std::vector<int> code, early;
   for (int i = 0; i < std::ssize(program.code); ++i) {
-    if (result.sums.contains(i)) continue;
+    if (result.sums.contains(i) || result.squares.contains(i)) continue;
     code.push_back(i);
     if (is_plain_load(program, i) && program.code[i].guards.empty()) early.push_back(i);
   }
@@ -184,6 +201,8 @@ std::string print_store(Instantiation& text, std::string_view name, const Result
       if (const auto sum = result.sums.find(i); sum != result.sums.end()) {
         const auto tap = std::ranges::find(taps, sum->second);
         out.line("v{} = {};", i, sum->second ? spell_sum(program, i, tap - taps.begin()) : "0");
+      } else if (result.squares.contains(i)) {
+        out.line("v{} = sums[{}];", i, taps.size());
       } else if (std::ranges::count(early, i) > 0) {
         out.line("v{0} = widen(loaded{0});", i);
       } else {
@@ -216,7 +235,8 @@ std::vector<Member> find_members(const Problem& problem, const Emitter& emitter,
     if (!own) return {};
     singles.push_back(std::move(*own));
   }
-  std::ranges::stable_sort(singles, std::greater(), &Member::lines);
+  std::ranges::stable_sort(singles, std::greater(),
+                           [](const Member& each) { return std::pair(each.lines(), each.head); });
   for (Member& single : singles) {
     const auto absorbs = [&](Member& member) { return absorb(member, single); };
     if (std::ranges::find_if(members, absorbs) == members.end())

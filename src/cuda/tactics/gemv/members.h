@@ -21,6 +21,8 @@ struct Result {
   Program program;
   /// The instructions that read the products, each with its tap. One that never does has none.
   std::map<int, std::optional<Tap>> sums;
+  /// Those that read the sum of the squares in their head.
+  std::set<int> squares = {};
   /// If it has only some of its member's columns: the first of them.
   std::optional<int64_t> first = {};
 };
@@ -30,6 +32,8 @@ struct Member {
   int64_t columns;
   std::vector<Tap> taps;
   std::vector<Result> results;
+  /// If they take an RMS norm of each head, its lines. Those belong to adjacent columns.
+  int64_t head = 0;
 
   /// How many rows of weights it reads.
   [[nodiscard]] int64_t lines() const { return columns * std::ssize(taps); }
@@ -37,7 +41,8 @@ struct Member {
 
 /// None unless each of the `outputs` has the `rows` of the `products`, and reads a few of their
 /// columns for each of its own. Where two of its columns read each other's, as in a rotary
-/// embedding, they become two results for one column.
+/// embedding, they become two results for one column. They may read their head's sum of squares
+/// too.
 std::vector<Member> find_members(const Problem& problem, const Emitter& emitter,
                                  const Values& products, const Values& outputs, Expr rows);
 

@@ -20,14 +20,25 @@ int rows_of_a_block(const Problem& problem, const Layers& layers) {
   return static_cast<int>(std::min(layers.rows.range().max, wanted));
 }
 
+/// Sets the cluster. False if none would have a whole head, and the blocks of only one member.
+bool divide_heads(Tiling& t, const Layers& layers, const Target& target) {
+  if (layers.head() == 0) return true;
+  t.cluster = static_cast<int>(layers.head() / t.lines());
+  const auto fills_clusters = [&](const Member& member) {
+    return t.tiles_of(member) % t.cluster == 0;
+  };
+  return 0 < t.cluster && t.cluster <= hardware_of(target).has.largest_cluster &&
+         std::ranges::all_of(layers.members, fills_clusters);
+}
+
 /// The weights' way from memory, unless something else takes longer. Its figures are an H100's.
 double estimate(const Problem& problem, const Layers& layers, const Tiling& t, int shared_bytes,
                 bool has_prologue) {
   // Over a multiprocessor's share of the bandwidth: its own way to the L2 cache, and that cache's.
   constexpr double kLoneSpeedup = 3.3, kCacheSpeedup = 1.8;
   // In microseconds: a trip to memory, a warp's widening of a tile's piece, a turn of a block's
-  // teams at the rows, and a kernel for those.
-  constexpr double kLatency = 1.5, kWidening = 0.2, kTurn = 0.5, kApart = 1.2;
+  // teams at the rows, a kernel for those, and a cluster's meeting.
+  constexpr double kLatency = 1.5, kWidening = 0.2, kTurn = 0.5, kApart = 1.2, kMeeting = 0.4;
   // The other templates' estimates are for weights in the L2 cache, and this one must compare.
   constexpr double kLikeOthers = 0.4, kStart = 1.65;
   const Target& target = problem.target;
@@ -61,7 +72,7 @@ double estimate(const Problem& problem, const Layers& layers, const Tiling& t, i
   const double prologue = t.team > 0     ? kTurn * (1 + queued * (turns - 1))
                           : has_prologue ? kApart
                                          : 0;
-  return kLikeOthers * (kStart + stream + prologue);
+  return kLikeOthers * (kStart + stream + prologue + (t.cluster > 1 ? kMeeting : 0));
 }
 
 }  // namespace
@@ -84,7 +95,8 @@ SharedLayout Tiling::shared(const Format& format, int64_t depth, DType element) 
            {"input", Type::of(element), team > 0 ? rows : 0, whole + padding},
            {"scales", Type::of(DType::f32), format.is_narrow() ? lines() : 0, groups},
            {"zeros", Type::of(element), format.has_zeros ? lines() : 0, groups},
-           {"offsets", Type::of(DType::f32), format.has_offsets ? lines() : 0, groups}}};
+           {"offsets", Type::of(DType::f32), format.has_offsets ? lines() : 0, groups},
+           {"squares", Type::of(DType::f32), rows, cluster}}};
 }
 
 std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& layers,
@@ -109,6 +121,7 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Layers& laye
     for (int warps : {4, 8, 16}) {
       Tiling t{rows_of_a_block(problem, layers), tiles, warps, 0};
       if ((warps > 4 && warps > pieces) || t.rows * t.lines() > kMostRounds * t.threads()) continue;
+      if (!divide_heads(t, layers, problem.target)) continue;
       add(t);
       t.team = has_prologue ? team_for(t.threads(), usual_rows, layers.depth) : 0;
       if (t.team > 0) add(t);
