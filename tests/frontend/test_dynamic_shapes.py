@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import itertools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -251,7 +253,8 @@ def bytes_in_use(device):
     return heap.allocated + heap.mapped + (torch.cuda.memory_allocated() if device == "cuda" else 0)
 
 
-def test_memory_stops_growing(device):
+def growth_over_new_shapes(device):
+    """The bytes that a second thousand shapes add, and the kernels that all of them compile."""
     model = nn.TransformerEncoderLayer(8, 1, 8, batch_first=True).eval().to(device)
     compiled = build(model, [ranged((1, 1, 8), (2, 9, 8), (20, 100, 8))])
     # Each half ends on small shapes, so that what is kept for recent ones weighs the same.
@@ -265,5 +268,12 @@ def test_memory_stops_growing(device):
 
     before = kernels_compiled()
     after_a_thousand = call_on(shapes[::2])
-    assert call_on(shapes[1::2]) - after_a_thousand < 100_000
-    assert kernels_compiled() == before
+    return call_on(shapes[1::2]) - after_a_thousand, kernels_compiled() - before
+
+
+def test_memory_stops_growing(device):
+    """In a new process: where PyTorch's profiler has run, each CUDA graph leaves 230 bytes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        growth, kernels = process.submit(growth_over_new_shapes, device).result()
+    assert growth < 100_000
+    assert kernels == 0
