@@ -83,6 +83,7 @@ OF_OTHER_LINES = {
     "other columns'": lambda x: heads_of(x[:, :512]) * scale_of(heads_of(x[:, 512:])),
     "straddling": lambda x: heads_of(x[:, :512]) * scale_of(heads_of(x[:, 32:544])),
     "of half a head": lambda x: heads_of(x) * scale_of(heads_of(x)[..., :32]),
+    "padded": lambda x: heads_of(x) * F.pad(scale_of(heads_of(x))[:, :8], (0, 0, 0, 8)),
     "of two rows": lambda x: F.rms_norm(x[:, :128].reshape(-1, 256), [256]),
     "after a gate": lambda x: F.rms_norm(heads_of(x.relu()), [64]),
     "two widths": lambda x: [

@@ -47,6 +47,10 @@ class Output {
     return x.kind == Kind::load && std::ranges::count(products_, subgraph_.leaves[x.buffer]) > 0;
   }
 
+  [[nodiscard]] bool reads_reduction(const Instruction& x) const {
+    return x.kind == Kind::load && graph_[subgraph_.leaves[x.buffer]].op == Op::reduce;
+  }
+
   [[nodiscard]] Tap tap_of(const Instruction& load) const {
     const Value product = subgraph_.leaves[load.buffer];
     return {product, join_digits(load.position - row_ * graph_[product].type.shape.back())};
@@ -65,13 +69,17 @@ class Output {
     Result result{output_, subgraph_, program_at(column, element), {}};
     for (int i = 0; i < std::ssize(result.program.code); ++i) {
       const Instruction& x = result.program.code[i];
-      if (x.kind == Kind::load && graph_[subgraph_.leaves[x.buffer]].op == Op::reduce)
+      if (!reads_product(x) && !reads_reduction(x)) continue;
+      if (std::ranges::any_of(x.guards, [](Expr guard) { return is_less(guard, 0); })) {
+        result.sums[i] = std::nullopt;
+      } else if (!x.guards.empty() ||
+                 (reads_product(x) && !depends_only_on(tap_of(x).line, column))) {
+        return std::nullopt;
+      } else if (reads_product(x)) {
+        result.sums[i] = tap_of(x);
+      } else {
         result.squares.insert(i);
-      if (!reads_product(x)) continue;
-      std::optional<Tap>& tap = result.sums[i];
-      if (std::ranges::any_of(x.guards, [](Expr guard) { return is_less(guard, 0); })) continue;
-      tap = tap_of(x);
-      if (!x.guards.empty() || !depends_only_on(tap->line, column)) return std::nullopt;
+      }
     }
     return result;
   }

@@ -19,7 +19,8 @@ struct Result {
   Value output;
   Subgraph subgraph;
   Program program;
-  /// The instructions that read the products, each with its tap. One that never does has none.
+  /// The instructions that read the products, each with its tap. A load that its guards always
+  /// leave at zero has none.
   std::map<int, std::optional<Tap>> sums;
   /// Those that read the sum of the squares in their head.
   std::set<int> squares = {};
