@@ -99,6 +99,23 @@ def test_a_window_that_only_the_cache_keeps_to_limits_the_length():
     assert_same(model, build(model, cupola.Generation(max_length=90)), prompts(model, 78))
 
 
+@pytest.mark.parametrize("name", ["longrope", "dynamic", "scaled_by_layer"])
+def test_rotary_frequencies_may_follow_the_last_position(name):
+    """The model has last seen a long text, and so holds that one's frequencies."""
+    model = tiny(name)
+    model(**prompts(model, 150))
+    fast = build(model, LIMITS, verify=True)
+    for lengths in [(3,), (9, 2), (30,)]:  # Before longrope's switch, across it and after it
+        assert_same(model, fast, prompts(model, *lengths))
+
+
+def test_a_position_that_dynamic_scaling_would_stretch_is_refused():
+    fast, tokens = build(tiny("dynamic"), LIMITS), torch.tensor([[5]])
+    assert fast(tokens, position_ids=torch.tensor([[127]])).logits.isfinite().all()
+    with pytest.raises(cupola.InputError, match="out of range"):
+        fast(tokens, position_ids=torch.tensor([[128]]))
+
+
 def test_guessed_tokens_are_checked_and_taken_back(device):
     model, fast = compiled("llama", device)
     request = {"input_ids": torch.tensor([[5, 6, 7, 5, 6, 7, 5, 6]], device=device)}

@@ -1,5 +1,6 @@
 """Tiny transformers models with random weights, and requests for them."""
 
+import copy
 import math
 
 import torch
@@ -24,6 +25,13 @@ _SPARSE = {
     "moe_intermediate_size": 24,
     "num_hidden_layers": 1,
 }
+_LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 16,
+    "short_factor": [1 + i / 4 for i in range(8)],
+    "long_factor": [3.0 + i for i in range(8)],
+}
+_DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
 _VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -76,6 +84,14 @@ _CONFIGS = {
             "window_size": 50,
         },
     ),
+    "longrope": ("LlamaForCausalLM", _DECODER | {"rope_parameters": _LONGROPE}),
+    "dynamic": ("LlamaForCausalLM", _DECODER | {"rope_parameters": _DYNAMIC}),
+    "scaled_by_layer": (
+        "Gemma3ForCausalLM",
+        _DECODER
+        | _WINDOWED
+        | {"rope_parameters": {"sliding_attention": {}, "full_attention": _DYNAMIC}},
+    ),
     "windowed_by_its_cache": ("LlamaForCausalLM", _DECODER | {"sliding_window": 90}),
     "mamba": ("MambaForCausalLM", {"hidden_size": 8, "num_hidden_layers": 1}),
 }
@@ -89,7 +105,7 @@ def tiny(name, seed=0):
     class_name, settings = _CONFIGS[name]
     cls = getattr(transformers, class_name)
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-    model = cls(cls.config_class(vocab_size=VOCABULARY, **tokens, **settings)).eval()
+    model = cls(cls.config_class(vocab_size=VOCABULARY, **tokens, **copy.deepcopy(settings))).eval()
     model.generation_config.suppress_tokens = [0, 1, 2]
     for weight in model.requires_grad_(False).parameters():
         if weight.dim() > 1:

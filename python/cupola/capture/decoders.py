@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from cupola.base.torch_private import MODULE_TABLES, assume
 from cupola.base.transformers_private import can_choose_experts
+from cupola.capture.rotary import ScaledRotaries
 from cupola.generation import caches
 
 
@@ -69,7 +70,7 @@ class Step(_Part):
 
     def __init__(self, model: Any, experts: str = "grouped_mm") -> None:
         super().__init__(model)
-        self._experts = experts
+        self._experts, self._rotaries = experts, ScaledRotaries(model)
 
     def forward(
         self,
@@ -90,7 +91,7 @@ class Step(_Part):
             filled.layers = caches.layers_of(cross)
             whole = EncoderDecoderCache(whole, filled)
         given = {"attention_mask": attention_mask, "position_ids": position_ids}
-        with _traced_experts(self._whole, self._experts):
+        with _traced_experts(self._whole, self._experts), self._rotaries.without_branches():
             logits = self.decode(whole, hidden, hidden_mask, input_ids=input_ids, **given)
         length += input_ids.shape[1]
         return logits
