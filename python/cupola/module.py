@@ -226,7 +226,7 @@ class CompiledModule(nn.Module):
             versions=old.versions,
         )
         for name in state.keys() & chosen.keys():
-            state[name].data.copy_(chosen[name])
+            memory.fill(state[name].data, chosen[name])
         self._run_on(executor)
 
     def _profile(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.harness import Function, build
+from support.harness import Function, Parts, build
 from torch import nn
 
 import cupola
@@ -89,6 +89,23 @@ def test_calls_from_many_threads_take_turns(device, divide):
     with ThreadPoolExecutor(4) as pool:
         counts = [count for counts in pool.map(work, range(4)) for count in counts]
     assert sorted(counts) == list(range(1, 201))
+
+
+@pytest.mark.gpu
+def test_a_new_module_is_ready_on_any_stream(divide):
+    """Its state and weights are copied on the current stream, which here is far behind."""
+
+    def forward(self, step):
+        return self.count.copy_(self.count.relu() + step * self.gain) + 0
+
+    parts = {"count": nn.Buffer(torch.full([64], 37.0)), "gain": nn.Buffer(torch.full([64], 5.0))}
+    step, other = torch.ones((), device="cuda"), torch.cuda.Stream()
+    compiled = build(Parts(forward, **parts).cuda(), [step], **divide)
+    assert compiled(step).tolist() == [42] * 64
+    torch.cuda._sleep(1_000_000_000)
+    twin = copy.deepcopy(compiled)
+    with torch.cuda.stream(other):
+        assert twin(step).tolist() == [47] * 64
 
 
 def test_written_inputs(device, divide):

@@ -38,10 +38,18 @@ def from_bytes(data: object, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
+def fill(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_`, and a wait for it, since the next call of a module may come on another stream."""
+    tensor.copy_(source)
+    if tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor
+
+
 def own_copy(
     tensor: torch.Tensor, device: torch.device | str, strides: Sequence[int] | None = None
 ) -> torch.Tensor:
-    """A copy that may be written to in or out of inference mode.
+    """A copy that may be written to in or out of inference mode, and used at once on any stream.
 
     It has `strides`, if those give each element a place of its own, and is otherwise row-major.
     """
@@ -51,7 +59,7 @@ def own_copy(
                 copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
             else:
                 copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            return copy.copy_(tensor)
+            return fill(copy, tensor)
     except torch.OutOfMemoryError as error:
         raise_if_out_of_memory(error)
         raise
