@@ -109,6 +109,19 @@ def test_rotary_frequencies_may_follow_the_last_position(name):
         assert_same(model, fast, prompts(model, *lengths))
 
 
+def test_a_wrapped_rotary_embedding_is_right_or_refused():
+    """Whether its own branch exports depends on the release of transformers."""
+    model = tiny("longrope")
+    own = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: own(x, position_ids)
+    try:
+        fast = build(model, LIMITS)
+    except cupola.UnsupportedError as refusal:
+        assert "modeling_rope_utils.py" in str(refusal)
+    else:
+        assert_same(model, fast, prompts(model, 30))
+
+
 def test_a_position_that_dynamic_scaling_would_stretch_is_refused():
     fast, tokens = build(tiny("dynamic"), LIMITS), torch.tensor([[5]])
     assert fast(tokens, position_ids=torch.tensor([[127]])).logits.isfinite().all()

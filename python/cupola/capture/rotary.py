@@ -35,13 +35,14 @@ class _Frequencies:
 
 
 class ScaledRotaries:
-    """Those among a model's modules."""
+    """Those among a model's modules. One whose `forward` was replaced is traced as it is."""
 
     def __init__(self, model: nn.Module) -> None:
         self._scaled = [
             (module, {layer: _frequencies(module, layer) for layer in layers})
             for module in model.modules()
             if (layers := [x for x, kind in _kinds(module).items() if _is_scaled(kind)])
+            and "forward" not in vars(module)
         ]
 
     @contextlib.contextmanager
