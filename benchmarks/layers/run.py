@@ -5,6 +5,7 @@ import fcntl
 import json
 import multiprocessing
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -41,10 +42,12 @@ def _name_of(device: str) -> str:
 
 
 @torch.no_grad()
-def _work(names: Sequence[str], device: str, parent: Connection) -> None:
+def _work(names: Sequence[str], device: str, cache: str | None, parent: Connection) -> None:
     def fail(name: str, error: Exception) -> None:
         parent.send((name, {"failure": f"{type(error).__name__}: {error}".splitlines()[0]}))
 
+    if cache:
+        os.environ["CUPOLA_CACHE_DIR"] = os.environ["CUDA_CACHE_PATH"] = cache
     ready = {}
     with machine_lock(fcntl.LOCK_SH):
         for name in names:
@@ -63,11 +66,13 @@ def _work(names: Sequence[str], device: str, parent: Connection) -> None:
         leave(0)
 
 
-def _wave(shares: Sequence[Sequence[str]], device: str) -> Iterator[tuple[str, Record]]:
+def _wave(
+    shares: Sequence[Sequence[str]], device: str, cache: str | None = None
+) -> Iterator[tuple[str, Record]]:
     context, inboxes = multiprocessing.get_context("forkserver"), []
     for names in shares:
         inbox, outbox = context.Pipe(duplex=False)
-        context.Process(target=_work, args=(names, device, outbox)).start()
+        context.Process(target=_work, args=(names, device, cache, outbox)).start()
         outbox.close()
         inboxes.append(inbox)
 
@@ -121,6 +126,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         records.update(
             _wave([wave[i::jobs] for i in range(min(jobs, len(wave)))], arguments.device)
         )
+        # Other builds may have held one up, so it is built again alone, from an empty cache.
+        for name in wave if jobs > 1 else ():
+            if shortfall(records[name]) == "slow to build":
+                with tempfile.TemporaryDirectory() as cache:
+                    records.update(_wave([[name]], arguments.device, cache))
         if path:
             path.write_text(json.dumps(tidy(stored | records), sort_keys=True, indent=1) + "\n")
 

@@ -14,9 +14,10 @@ PASSED = {"time_us": 106, "eager_us": 100, "error": 1e-4, "tolerance": 3e-4, "bu
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_seed_draws_one_layer_that_takes_its_inputs(family):
-    """On the meta device, which computes only shapes."""
-    (module, inputs), drawn = run.make(f"{family}/1", "meta")
-    assert drawn == run.make(f"{family}/1", "meta")[1]
+    """On the meta device, which computes only shapes, if it has the ops."""
+    device = "cpu" if family in ("compaction", "fake_quantization") else "meta"
+    (module, inputs), drawn = run.make(f"{family}/1", device)
+    assert drawn == run.make(f"{family}/1", device)[1]
     result = module(*inputs)
     assert (result[0] if isinstance(result, tuple) else result).numel() > 0
 
