@@ -163,11 +163,11 @@ int copies_to_stay_cold(const Region& region, const PlanOptions& options) {
         graph[graph.inputs[i]].type.bytes().evaluate(options.usual);
   }
   for (Value output : graph.outputs) {
-    // Of a scatter's base, which is counted above, and of its result, little is touched.
+    // Little is touched of a scatter's result, and of its base, if that was counted above.
     const int64_t bytes = graph[output].type.bytes().evaluate(options.usual);
     others += graph[output].op == Op::scatter ? -bytes : bytes;
   }
-  if (weights <= kWeightsDominate * others) return 1;
+  if (weights <= kWeightsDominate * std::max<int64_t>(others, 0)) return 1;
   // A cache does not evict strictly by age, so the copies fill it twice.
   const int64_t copies = (2 * cache + weights - 1) / weights;
   return copies <= kMostCopies ? static_cast<int>(copies) : 1;
