@@ -11,7 +11,11 @@ namespace {
 
 template <class T>
 T at(const void* array, int64_t i) {
-  return static_cast<const T*>(array)[i];
+  if constexpr (std::same_as<T, bool>) {
+    return at<uint8_t>(array, i) != 0;  // In a caller's tensor, any byte but zero is true.
+  } else {
+    return static_cast<const T*>(array)[i];
+  }
 }
 
 /// Sets result[i] = f(i). Lanes are independent, even where `result` is an operand too.

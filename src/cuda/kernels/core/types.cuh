@@ -61,6 +61,8 @@ template <class T>
 CUPOLA_DEVICE T widen(T x) {
   return x;
 }
+/// In a caller's tensor, any byte but zero is true.
+CUPOLA_DEVICE bool widen(const bool& x) { return reinterpret_cast<const u8&>(x) != 0; }
 CUPOLA_DEVICE f32 widen(f16 x) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));

@@ -25,8 +25,10 @@ struct Order {
       const Radix below_zero = Descending ? Radix{bits} - 1 : -Radix{bits} & kLast;
       const Radix radix = bits >= kSign ? below_zero : bits ^ kSign ^ kFlip;
       return widen(key) != widen(key) ? kLast ^ kFlip : radix;
+    } else if constexpr (is_same<T, bool>) {
+      return Radix{bits != 0} ^ kFlip;
     } else {
-      return bits ^ (is_same<T, bool> || is_same<T, u8> ? 0 : kSign) ^ kFlip;
+      return bits ^ (is_same<T, u8> ? 0 : kSign) ^ kFlip;
     }
   }
 
