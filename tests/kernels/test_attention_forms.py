@@ -152,3 +152,20 @@ class TestOnALargeGrid:
         """With all blocks at work at once, a stray row would not be written again."""
         inputs = operands(200, 512, 128, batch=4, heads=16)
         check(partial(attend, is_causal=True), inputs, "cuda", torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("depth", "mask"), [(128, "padding"), (37, "bias"), (64, None)])
+def test_strict_float32_on_tensor_cores(depth, mask, tried):
+    """Over so many keys, the truncated sums of tensor cores would pass the error bound."""
+    if os.environ.get("CUPOLA_LIMITS") == "sm_75" or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs TF32")
+    query, key, value = operands(200, 3001, depth, heads=8)
+    masks = {"padding": [torch.rand(2, 1, 1, 3001) < 0.8], "bias": [torch.randn(200, 3001)]}
+    inputs = place([query, key, value + 3, *masks.get(mask, [])], "cuda")
+    compiled = check(attend, inputs, "cuda", optimization_level=2)
+    candidates = tried()
+    assert_all_right(candidates)
+    assert any(candidate["config"].get("form") == "mma" for candidate in candidates)
+    inputs[2][0, 1, 70, 5], inputs[2][1, 2, 9, 0] = math.inf, math.nan
+    assert_matches(compiled, Function(attend), inputs)

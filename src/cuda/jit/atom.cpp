@@ -93,6 +93,7 @@ bool has_atom(const Target& target, DType operands) {
 
 void print_atom(Writer& out, const Atom& atom) {
   const auto mma = [&] {
+    if (atom.splits) return out.line("multiply_in_parts(*c, a, b);");
     if (atom.promotes) {
       out.line("#if CUPOLA_CAPABILITY >= 89");
       out.line("Accumulator part = {{}}, *const sums = c;");

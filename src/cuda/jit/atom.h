@@ -25,7 +25,18 @@ struct Atom {
   /// Whether tensor cores keep too few bits of its sums, so that only short ones are left to them.
   /// Its mma() sees to that, and kernels/mma/wgmma.cuh has the way for a wgmma.
   bool promotes = false;
+  /// Whether each float32 operand is taken as the sum of two of TF32, in three instructions.
+  bool splits = false;
 };
+
+/// Float32 at nearly its own precision, on mma.sync alone.
+constexpr Atom kSplitFloat32{.left = DType::f32,
+                             .right = DType::f32,
+                             .sums = DType::f32,
+                             .depth = 8,
+                             .operands = "tf32.tf32",
+                             .rate = &Rates::tf32,
+                             .splits = true};
 
 /// The atom for a left operand of a type, or null.
 const Atom* atom_for(DType operands);

@@ -125,6 +125,43 @@ CUPOLA_DEVICE u32 round_to_tf32(f32 x) {
   return rounded;
 }
 
+/// The product of float32 fragments, each as the sum of a high and a low part of TF32. It leaves
+/// out only the product of the low parts. Tensor cores truncate a sum, so they get just a short
+/// one.
+CUPOLA_DEVICE void multiply_in_parts(Accumulator& sums, const FragmentA& a, const FragmentB& b) {
+  const auto high = [](auto whole) {
+    CUPOLA_UNROLL for (u32& word : whole.at) word = round_to_tf32(__uint_as_float(word));
+    return whole;
+  };
+  const auto low = [](auto whole) {
+    CUPOLA_UNROLL for (u32& word : whole.at) {
+      const f32 x = __uint_as_float(word);
+      word = __float_as_uint(x - __uint_as_float(round_to_tf32(x)));
+    }
+    return whole;
+  };
+  Accumulator part = {};
+  const auto add = [&](const FragmentA& x, const FragmentB& y) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(part.at[0][0]), "+f"(part.at[0][1]), "+f"(part.at[1][0]), "+f"(part.at[1][1])
+        : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(y.at[0]), "r"(y.at[1]));
+  };
+  add(low(a), high(b));
+  add(high(a), low(b));
+  // The low part of an infinity is NaN. Without that, the high parts give the right result.
+  CUPOLA_UNROLL for (int i = 0; i < 4; ++i) part.at[i / 2][i % 2] =
+      fminf(part.at[i / 2][i % 2], 0x1p127f);
+  add(high(a), high(b));
+  promote(sums, part);
+}
+
+/// A float32 as an operand of the atom.
+template <class Atom>
+CUPOLA_DEVICE u32 to_operand(f32 x) {
+  return Atom::kRounds ? round_to_tf32(x) : __float_as_uint(x);
+}
+
 /// Words as they lie in memory, made ready for the atom.
 template <class Atom>
 CUPOLA_DEVICE Matrices to_operands(Matrices m) {
@@ -147,10 +184,10 @@ CUPOLA_DEVICE FragmentA to_fragment(const Accumulator* c) {
       const f32(&low)[2] = c[i / 2 * 2].at[i % 2], (&high)[2] = c[i / 2 * 2 + 1].at[i % 2];
       store_quantized<4>(reinterpret_cast<typename Atom::Left*>(&a.at[i]),
                          {low[0], low[1], high[0], high[1]});
-    } else if constexpr (!Atom::kRounds) {
+    } else if constexpr (sizeof(typename Atom::Left) == 2) {
       a.at[i] = narrow_pair<typename Atom::Left>(c[i / 2].at[i % 2][0], c[i / 2].at[i % 2][1]);
     } else {
-      a.at[i] = round_to_tf32(c->at[i % 2][i / 2]);
+      a.at[i] = to_operand<Atom>(c->at[i % 2][i / 2]);
     }
   }
   return a;

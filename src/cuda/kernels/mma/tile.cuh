@@ -84,8 +84,8 @@ struct alignas(kChunkBytes) Tile {
     } else {
       row += fragment_column();
       column += fragment_row();
-      return {round_to_tf32(at[row][column]), round_to_tf32(at[row + 1][column]),
-              round_to_tf32(at[row][column + 8]), round_to_tf32(at[row + 1][column + 8])};
+      return {to_operand<Atom>(at[row][column]), to_operand<Atom>(at[row + 1][column]),
+              to_operand<Atom>(at[row][column + 8]), to_operand<Atom>(at[row + 1][column + 8])};
     }
   }
 

@@ -76,6 +76,7 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
   constants.emplace_back("kEdited", masking.edit.has_value());
   std::ranges::move(result_constants(graph, node, t, result), std::back_inserter(constants));
   const SharedLayout shared = t.shared(dtype, static_cast<int>(depth.value()));
+  const Atom* atom = atom_for(node) ? atom_for(node) : &kSplitFloat32;
   std::vector<Wgmma> products;
   if (t.form == Form::fma) {
     constants.emplace_back("kDepthStep", t.depth_step);
@@ -85,7 +86,7 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
     constants.emplace_back("kQueryWarps", t.query_warps);
     constants.emplace_back("kKeyWarps", t.key_warps);
     constants.emplace_back("kStages", t.stages);
-    const Atom& mixing = *atom_for(quantized ? DType::f16 : dtype);
+    const Atom& mixing = quantized ? *atom_for(DType::f16) : *atom;
     constants.push_back(print_named_atom(text.out(), "Mixing", mixing));
     constants.emplace_back("kSplitsWeights", quantized && !atom_for(node) && grid.top == 0);
     if (quantized) {
@@ -103,7 +104,7 @@ void print_config(Instantiation& text, const Node& node, const AttentionTiling& 
                  .left_in_registers = true,
                  .transposed_right = true}};
   }
-  text.config(*atom_for(node), constants, shared, products);
+  text.config(*atom, constants, shared, products);
 }
 
 /// Of the proposals that first write a bias out, the reference and the best, with what that costs.

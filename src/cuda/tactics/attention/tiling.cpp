@@ -200,6 +200,32 @@ void shortlist(const std::vector<AttentionTiling>& tilings, size_t count, const 
   }
 }
 
+/// Strict float32 on tensor cores, for an attention that is bound by arithmetic. It wins only where
+/// those are many times as fast as FMAs, so it is offered only to be timed.
+void add_split_float32(const Problem& problem, const Sizes& sizes, const CostModel& cost,
+                       std::vector<Proposal>& proposals) {
+  constexpr double kLeastMicroseconds = 5, kShareOfFma = 0.8;
+  constexpr int kLeastQueries = 32, kWidestHead = 256;
+  const auto suits = [](int64_t head) { return 0 < head && head <= kWidestHead; };
+  if (!problem.device || !has_atom(problem.target, DType::f32) || !suits(sizes.depth) ||
+      !suits(sizes.width) || sizes.queries < kLeastQueries || sizes.rounds_weights ||
+      roofline(problem) < kLeastMicroseconds) {
+    return;
+  }
+  std::vector<AttentionTiling> tilings = mma_tilings(sizes);
+  // The parts of the operands need registers, and the scores are too dear to compute twice.
+  std::erase_if(tilings, [&](const AttentionTiling& t) {
+    return t.keys > 48 * t.key_warps || t.columns < std::min<int64_t>(sizes.width, 128) ||
+           t.queries * t.columns * t.key_warps > 64 * t.threads();
+  });
+  std::vector<Proposal> own;
+  shortlist(tilings, 4, sizes, cost, own);
+  if (own.empty()) return;
+  const double factor = kShareOfFma * proposals[0].microseconds / own[0].microseconds;
+  for (Proposal& each : own) each.microseconds *= factor;
+  std::ranges::move(own, std::back_inserter(proposals));
+}
+
 }  // namespace
 
 SharedLayout AttentionTiling::shared(DType dtype, int depth) const {
@@ -297,6 +323,9 @@ std::vector<Proposal> propose_tilings(const Problem& problem, const Node& node,
   if (tensor_cores && hardware_of(target).has.wgmma && atom_for(node)->transposes && has_keys &&
       sizes.width % 4 == 0 && !sizes.skips && !sizes.rounds_weights) {
     shortlist(wgmma_tilings(sizes, target), 5, sizes, cost, proposals);
+  }
+  if (sizes.dtype == DType::f32 && !atom_for(node) && !quantized) {
+    add_split_float32(problem, sizes, cost, proposals);
   }
   // These kernels are slow to compile. The first stays, as the others are checked against it.
   const double hopeless = 2 * std::ranges::min(proposals, {}, &Proposal::microseconds).microseconds;
