@@ -199,3 +199,14 @@ def test_the_chosen_weights_are_never_copied(target):
     compiled = build(model, [torch.randn(3, 512).half(), torch.randint(8, (3, 2))], target=target)
     assert [kernel.tactic for kernel in compiled.report.kernels] == ["routed"]
     assert compiled.report.memory.weights == model.stack.nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(3))
+def test_every_tiling_for_many_rows_is_right(seed, tried):
+    rng = random.Random(seed)
+    count, rows = rng.randint(2, 9), rng.randint(1500, 3000)
+    columns, depth = rng.choice([200, 512, 776]), rng.choice([72, 512, 1000])
+    inputs = [torch.randn(rows, depth), torch.randn(count, columns, depth), skewed(rows, count)]
+    check(picked, inputs, "cuda", [torch.bfloat16, torch.half][seed % 2], optimization_level=4)
+    assert_all_right(tried())

@@ -1,14 +1,17 @@
 #pragma once
 
-// A routed product on mma.sync. A block multiplies some rows of one expert by a tile of that
-// expert's weights, and reads both where they lie. The factors are printed functors, as in
-// gemm/cp_async_loader.cuh: the input is [1, rows, depth], and the weights [experts, columns,
-// depth], or with Config::kIsTransposed [experts, depth, columns].
+// A routed product on mma.sync, or with Config::kWarpgroups on wgmma. A block multiplies some rows
+// of one expert by a tile of that expert's weights, and reads both where they lie. The factors are
+// printed functors, as in gemm/cp_async_loader.cuh: the input is [1, rows, depth], and the weights
+// [experts, columns, depth], or with Config::kIsTransposed [experts, depth, columns].
 
 #include "core/scalar.cuh"
 #include "experts/routing.cuh"
+#include "mma/accumulators.cuh"
 #include "mma/epilogue.cuh"
+#include "mma/stage.cuh"
 #include "mma/tile.cuh"
+#include "mma/wgmma.cuh"
 
 namespace experts {
 
@@ -23,18 +26,25 @@ struct Filler {
 
   static CUPOLA_DEVICE int row(int pass) { return pass * kStep + threadIdx.x / kChunks; }
 
+  static CUPOLA_DEVICE T* place(Tile<typename Config::Atom, kRows, kColumns>& tile, int row,
+                                int chunk) {
+    return &tile.at[row][chunk * kChunk];
+  }
+  static CUPOLA_DEVICE T* place(Stage<kRows>& stage, int row, int chunk) {
+    return reinterpret_cast<T*>(&stage) + place_in_stage(row, chunk) / sizeof(T);
+  }
+
   /// Starts on the chunks from `first_chunk` on of the factor's row source(pass). Past `chunks`,
   /// and for a negative row, there are zeros.
-  template <class Factor, class Source>
-  static CUPOLA_DEVICE void fill(Tile<typename Config::Atom, kRows, kColumns>& tile,
-                                 const Factor& factor, Index batch, Source source,
+  template <class Room, class Factor, class Source>
+  static CUPOLA_DEVICE void fill(Room& tile, const Factor& factor, Index batch, Source source,
                                  Index first_chunk, Index chunks) {
     const int column = threadIdx.x % kChunks;
     const Index chunk = first_chunk + column;
     Copies<kPasses> copies;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      T* const to = &tile.at[row(pass)][column * kChunk];
+      T* const to = place(tile, row(pass), column);
       const Index from = source(pass);
       const bool is_inside = from >= 0 & chunk < chunks;
       if constexpr (Factor::kInMemory) {
@@ -84,6 +94,21 @@ class Sums {
           Atom::mma(&at_[i][j], a, b[j / 2].at[j % 2]);
       }
     }
+  }
+
+  /// The same by wgmma, with `meanwhile` called while that runs.
+  template <class Function>
+  CUPOLA_DEVICE void add(const Stage<Config::kRows>& left, const Stage<Config::kColumns>& right,
+                         Function meanwhile) {
+    const u32 first_row = uniform_number<kWarpgroupThreads>() * kWarpgroupRows;
+    const u64 a = describe_matrix<128>(shared_address(&left.at[first_row]));
+    const u64 b = describe_matrix<128>(shared_address(&right));
+    start_wgmmas(at_[0], [&] {
+      CUPOLA_UNROLL for (int chunk = 0; chunk < kStepChunks; chunk += 2)
+          Config::wgmma(at_[0], a + chunk, b + chunk);
+    });
+    meanwhile();
+    wait_for_wgmmas<0>(at_[0]);
   }
 
   /// To the `count` rows that are `listed`. With `is_faulty`, they are NaN.
@@ -191,10 +216,19 @@ CUPOLA_DEVICE void multiply(const Routing<Config, Ids>& routing, const Input& in
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
       wait_for_copies<kStages - 2>();
+      if constexpr (Config::kWarpgroups) fence_async_proxy();
       __syncthreads();
-      start(step + kStages - 1, u32(step + kStages - 1) % kStages);
-      if (step == max(kSteps - kStages, 0)) trigger.reach(Trigger::kAfterLoad);
-      sums.add(shared.left[u32(step) % kStages], shared.right[u32(step) % kStages], count);
+      const auto fetch = [&] {
+        start(step + kStages - 1, u32(step + kStages - 1) % kStages);
+        if (step == max(kSteps - kStages, 0)) trigger.reach(Trigger::kAfterLoad);
+      };
+      const u32 stage = u32(step) % kStages;
+      if constexpr (Config::kWarpgroups) {
+        sums.add(shared.left[stage], shared.right[stage], fetch);
+      } else {
+        fetch();
+        sums.add(shared.left[stage], shared.right[stage], count);
+      }
     }
   }
   trigger.reach(Trigger::kAfterMath);

@@ -39,7 +39,7 @@ CUPOLA_DEVICE void sort_rows(const Ids& ids, i64* sorted, Share* shares, int exp
   let_next_kernel_start();
 
   Count less = 0, equal = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (Index row = threadIdx.x; row < rows; row += Config::kThreads) {
     const int other = expert_of<Config>(ids, row);
     less += other < expert;
@@ -61,9 +61,18 @@ CUPOLA_DEVICE void sort_rows(const Ids& ids, i64* sorted, Share* shares, int exp
                                                  min(tile_rows, count - taken)};
   }
   if (count == 0) return;
-#pragma unroll 4
-  for (Index row = threadIdx.x; row < rows; row += Config::kThreads) {
-    if (expert_of<Config>(ids, row) == expert) sorted[first + atomicAdd(&placed, Count{1})] = row;
+  constexpr int kAtOnce = 8;  // No load could pass the store before it.
+  for (Index top = threadIdx.x; top < rows; top += kAtOnce * Config::kThreads) {
+    const auto row = [&](int i) { return top + i * Config::kThreads; };
+    bool is_own[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      is_own[i] = expert_of<Config>(ids, min(row(i), rows - 1)) == expert & row(i) < rows;
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (is_own[i]) sorted[first + atomicAdd(&placed, Count{1})] = row(i);
+    }
   }
 }
 

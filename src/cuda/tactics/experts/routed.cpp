@@ -21,11 +21,12 @@ struct Tiling {
   int step_bytes;  ///< Of the depth.
   int warps_down, warps_across;
   int stages;
+  bool warpgroups = false;  ///< By wgmma, in which a warp has 16 rows.
 
   [[nodiscard]] int threads() const { return 32 * warps_down * warps_across; }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, rows, columns, step_bytes, warps_down, warps_across,
-                                   stages)
+                                   stages, warpgroups)
 
 /// By their rows. The narrow ones spread a few experts' weights over all the multiprocessors.
 constexpr auto kTilings = std::to_array<Tiling>({{16, 32, 256, 1, 2, 4},
@@ -36,7 +37,12 @@ constexpr auto kTilings = std::to_array<Tiling>({{16, 32, 256, 1, 2, 4},
                                                  {32, 128, 128, 1, 4, 4},
                                                  {64, 128, 128, 2, 2, 4},
                                                  {128, 128, 128, 2, 4, 3},
-                                                 {128, 128, 128, 2, 2, 3}});
+                                                 {128, 128, 128, 2, 2, 3},
+                                                 {64, 128, 128, 4, 1, 3, true},
+                                                 {64, 256, 128, 4, 1, 5, true},
+                                                 {128, 128, 128, 8, 1, 3, true},
+                                                 {128, 128, 128, 8, 1, 6, true},
+                                                 {128, 256, 128, 8, 1, 4, true}});
 
 /// 1 if `size` is over `bound`, and else 0.
 Expr exceeds(Expr size, Expr bound) { return min(max(size - bound, 0), 1); }
@@ -65,15 +71,21 @@ class Routed {
 
   /// With as many of its stages as there is room for, if that is enough.
   [[nodiscard]] std::optional<Tiling> fitted(Tiling tiling) const {
+    if (tiling.warpgroups &&
+        (!hardware_of(problem_.target).has.wgmma || !is_half(dtype_) || is_transposed_)) {
+      return std::nullopt;
+    }
     tiling.stages = most_that_fit(tiling.stages, problem_.target.shared_bytes, [&](int stages) {
-      return layout({tiling.rows, tiling.columns, tiling.step_bytes, 1, 1, stages});
+      return layout(
+          {tiling.rows, tiling.columns, tiling.step_bytes, 1, 1, stages, tiling.warpgroups});
     });
     return tiling.stages > 1 ? std::optional(tiling) : std::nullopt;
   }
 
   /// For rows that pick their experts at random.
   [[nodiscard]] double microseconds(const Tiling& tiling) const {
-    constexpr double kMmaShare = 0.5, kCacheSpeedup = 2;
+    constexpr double kCacheSpeedup = 2;
+    const double share_of_peak = tiling.warpgroups ? 0.7 : 0.5;
     const Rates& rates = hardware_of(problem_.target).rates;
     const double rows = std::max<double>(static_cast<double>(rows_.evaluate(problem_.usual)), 1);
     const auto experts = static_cast<double>(experts_);
@@ -89,7 +101,7 @@ class Routed {
                          (kCacheSpeedup * bandwidth);
     const double arithmetic = tiles * 2 * tiling.rows * tiling.columns *
                               static_cast<double>(depth_) /
-                              (kMmaShare * (rates.*atom_for(node_)->rate) * rates.megahertz);
+                              (share_of_peak * (rates.*atom_for(node_)->rate) * rates.megahertz);
     // A multiprocessor that has the memory to itself gets up to twice its share.
     const double all = problem_.target.multiprocessors;
     const double busy = std::clamp(tiles * std::min(1., tiling.threads() / 64.), all / 2, all);
@@ -104,7 +116,8 @@ class Routed {
     const Tiling usual = config;
     Tiling large = usual;
     for (const Tiling& tiling : kTilings) {
-      if (tiling.rows > large.rows) large = fitted(tiling).value_or(large);
+      if (std::pair(tiling.rows, tiling.warpgroups) > std::pair(large.rows, large.warpgroups))
+        large = fitted(tiling).value_or(large);
     }
     const int64_t most_usual =
         std::max(rows_.evaluate(problem_.usual) * 2, experts_ * large.rows / 2);
@@ -135,9 +148,12 @@ class Routed {
 
   [[nodiscard]] SharedLayout layout(const Tiling& tiling) const {
     const int step = step_of(tiling);
-    const SharedType right = is_transposed_ ? SharedType::tile(dtype_, step, tiling.columns)
-                                            : SharedType::tile(dtype_, tiling.columns, step);
-    return {{{"left", SharedType::tile(dtype_, tiling.rows, step), tiling.stages},
+    const auto tile = [&](int rows) {
+      return tiling.warpgroups ? SharedType::stage(rows) : SharedType::tile(dtype_, rows, step);
+    };
+    const SharedType right =
+        is_transposed_ ? SharedType::tile(dtype_, step, tiling.columns) : tile(tiling.columns);
+    return {{{"left", tile(tiling.rows), tiling.stages},
              {"right", right, tiling.stages},
              {"listed", SharedType::of(DType::i64), tiling.rows}}};
   }
@@ -167,19 +183,22 @@ class Routed {
     const SharedLayout shared = layout(tiling);
     Instantiation text(emitter_);
     text.include("experts/product.cuh");
-    text.config(*atom_for(node_),
-                {{"kExperts", experts_},
-                 {"kWidth", width_},
-                 {"kDepth", depth_},
-                 {"kIsTransposed", is_transposed_},
-                 {"kRows", tiling.rows},
-                 {"kColumns", tiling.columns},
-                 {"kStep", step_of(tiling)},
-                 {"kStages", tiling.stages},
-                 {"kWarpsDown", tiling.warps_down},
-                 {"kWarpsAcross", tiling.warps_across},
-                 {"kThreads", tiling.threads()}},
-                shared);
+    text.config(
+        *atom_for(node_),
+        {{"kExperts", experts_},
+         {"kWidth", width_},
+         {"kDepth", depth_},
+         {"kIsTransposed", is_transposed_},
+         {"kRows", tiling.rows},
+         {"kColumns", tiling.columns},
+         {"kStep", step_of(tiling)},
+         {"kStages", tiling.stages},
+         {"kWarpsDown", tiling.warps_down},
+         {"kWarpsAcross", tiling.warps_across},
+         {"kWarpgroups", tiling.warpgroups},
+         {"kThreads", tiling.threads()}},
+        shared,
+        tiling.warpgroups ? std::vector<Wgmma>{{.columns = tiling.columns}} : std::vector<Wgmma>());
     const std::string ids = print_ids(text);
     const std::string input = print_factor(text, "Input", lower_factor(emitter_, input_, chunk_));
     const std::string weights =
