@@ -176,6 +176,8 @@ def truncating_div(out: Result, a: Operand, b: Operand) -> Tensor:
 @lowers(aten.floor_divide.default, aten.floor_divide.Scalar)
 def floor_divide(out: Result, a: Operand, b: Operand) -> Tensor:
     a, b = out.cast(a), out.cast(b)
+    if out.dtype == torch.uint8:
+        return a / b
     if not out.dtype.is_floating_point:
         return a / b - out.cast(_rounded_up(a.rem(b), b))
     # As Python does it: floor(a / b) is one too many where the quotient rounds up to an integer.
@@ -194,7 +196,7 @@ def fmod(out: Result, a: Operand, b: Operand) -> Tensor:
 def remainder(out: Result, a: Operand, b: Operand) -> Tensor:
     a, b = out.full(a), out.full(b)
     rest = a.rem(b)
-    return _rounded_up(rest, b).where(rest + b, rest)
+    return rest if out.dtype == torch.uint8 else _rounded_up(rest, b).where(rest + b, rest)
 
 
 @lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)

@@ -83,12 +83,30 @@ CUPOLA_DEVICE T abs(T a) {
   }
 }
 
+/// 1 in place of the divisors that could fail. A branch would keep the lanes' divisions apart.
+template <class T>
+CUPOLA_DEVICE T safe_divisor(T b) {
+  return b == 0 | i64(b) == -1 ? T(1) : b;
+}
+
+/// Truncates. The division of 16-bit integers would be a call, so those go through floats, where
+/// the half keeps the quotient further from a whole number than its error.
+template <class T>
+CUPOLA_DEVICE T safe_quotient(T a, T b) {
+  if constexpr (sizeof(T) < 4) {
+    return T(__float2int_rz(__fdividef(a + ::copysignf(0.5f, a), safe_divisor(b))));
+  } else {
+    return a / safe_divisor(b);
+  }
+}
+
 template <class T>
 CUPOLA_DEVICE T div(T a, T b) {
   if constexpr (is_float<T>) {
     return a / b;
   } else {
-    return b == 0 ? T(0) : i64(b) == -1 ? neg(a) : T(a / b);
+    const T quotient = safe_quotient(a, b);
+    return b == 0 ? T(0) : i64(b) == -1 ? neg(a) : quotient;
   }
 }
 
@@ -97,7 +115,7 @@ CUPOLA_DEVICE T rem(T a, T b) {
   if constexpr (is_float<T>) {
     return ::fmod(a, b);
   } else {
-    return b == 0 || i64(b) == -1 ? T(0) : T(a % b);
+    return T(a - safe_quotient(a, b) * safe_divisor(b));
   }
 }
 
