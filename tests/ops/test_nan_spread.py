@@ -12,6 +12,7 @@ from torch.export import Dim
 TRANSPOSED = {
     "no multiple": lambda: nn.ConvTranspose2d(8, 8, 3, 2),
     "doubling": lambda: nn.ConvTranspose2d(8, 8, 3, 2, 1, 1),
+    "odd channels": lambda: nn.ConvTranspose2d(11, 8, 3, 2),
     "a multiple": lambda: nn.ConvTranspose2d(8, 8, 4, 2, 1),
     "gaps": lambda: nn.ConvTranspose2d(8, 8, (2, 1), 3, (1, 0), 2, bias=False),
     "dilated": lambda: nn.ConvTranspose2d(8, 8, 3, (2, 4), (3, 0), 1, 2, dilation=(3, 2)),
@@ -33,7 +34,7 @@ def assert_same_spread(compiled, model, x):
 @pytest.mark.parametrize("name", TRANSPOSED)
 def test_transposed_convolution(name, device):
     model = TRANSPOSED[name]()
-    x = randn(2, 8, *[6] * (model.weight.ndim - 2), device=device)
+    x = randn(2, model.in_channels, *[6] * (model.weight.ndim - 2), device=device)
     assert_same_spread(check(model, [x], device, precision="fp32"), model, x)
 
 

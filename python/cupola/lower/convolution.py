@@ -149,6 +149,16 @@ class _Phases:
         return self.lag + (self.taps - 1) * self.spacing
 
 
+def _with_whole_runs(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Stores `x` once with channels that fill runs of 16 bytes, as each convolution would."""
+    channels, run = weight.shape[1], 16 // x.dtype.itemsize
+    if not isinstance(channels, int) or channels < run or channels % run == 0:
+        return x, weight
+    zeros = x.builder.literal(0, x.dtype, [*x.shape[:-1], -channels % run])
+    x = concat([x.respell([*x.shape[:-1], channels]), zeros], x.rank - 1).unary("copy")
+    return x, weight.pad(1, 0, x.shape[-1])
+
+
 def _transposed(
     x: Tensor,
     weight: Tensor,
@@ -171,6 +181,8 @@ def _transposed(
     weight = weight.reshape([groups, channels // groups, width, *window])
     geometry = list(zip(cast(list[int], window), strides, dilations, strict=True))
     runs = [_Phases.of(*each) for each in geometry]
+    if groups == 1 and math.prod(map(len, runs)) > 1:
+        x, weight = _with_whole_runs(x, weight)
     # How far the result goes on after the last input's first tap.
     overhangs = [
         (size - 1) * dilation + more - crop

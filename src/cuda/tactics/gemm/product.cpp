@@ -94,6 +94,10 @@ std::vector<Proposal> propose(const Problem& problem) {
       ((kProducts > 1 || kNormed) && roofline(problem) > kLongestShared)) {
     return {};
   }
+  // A transposed convolution of volumes has eight siblings, whose runs would double its build.
+  const bool has_volumes = graph[problem.region.anchors()[0]].op == Op::convolution &&
+                           graph[problem.region.anchors()[0]].type.rank() == 5;
+  if (kProducts > 1 && has_volumes && roofline(problem) > kLongShared) return {};
   const auto flops = [&](Value anchor) {
     return flop_count(graph, graph[anchor]).evaluate(problem.usual);
   };
