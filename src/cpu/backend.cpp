@@ -7,9 +7,9 @@
 namespace cupola::cpu {
 
 const Backend& backend() {
-  static const std::array tactics{kGeneric,    kMatmul,  kConvolution, kAttention, kScan,
-                                  kSort,       kSearch,  kBag,         kNms,       kRoiAlign,
-                                  kRecurrence, kFourier, kRouted};
+  static const std::array tactics{kGeneric,  kMatmul,     kConvolution, kAttention, kScan,
+                                  kCompact,  kSort,       kSearch,      kBag,       kNms,
+                                  kRoiAlign, kRecurrence, kFourier,     kRouted};
   static const Backend backend{.tactics = tactics,
                                .generic = generic_step,
                                .compile = nullptr,

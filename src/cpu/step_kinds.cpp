@@ -111,6 +111,12 @@ Reaches scan(const Parameters& p) {
   return Reaches(2, Reach::dense(p.shape("shape"), p["dtype"]));
 }
 
+Reaches compact(const Parameters& p) {
+  const Ints shape = p.shape("shape");
+  p.expect(shape.size() == 1 && shape[0] < INT64_MAX);
+  return {Reach::dense(shape, DType::boolean), Reach::dense({shape[0] + 1}, DType::i64)};
+}
+
 Reaches sort(const Parameters& p) {
   p.expect(p.shape("shape").size() == 2);
   return {Reach::dense(p.shape("shape"), p["dtype"]), Reach::dense(p.shape("shape"), DType::i64)};
@@ -202,6 +208,7 @@ const StepKinds& step_kinds() {
       {"cpu.recurrence", recurrence, task<prepare_recurrence>},
       {"cpu.fourier", fourier, task<prepare_fourier>},
       {"cpu.scan", scan, task<prepare_scan>},
+      {"cpu.compact", compact, task<prepare_compact>},
       {"cpu.sort", sort, task<prepare_sort>},
       {"cpu.search", search, task<prepare_search>},
       {"cpu.bag", bag, task<prepare_bag>},

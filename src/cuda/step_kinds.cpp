@@ -17,6 +17,7 @@ Reaches with_epilogue(Reaches reaches, const Ints& result, DType dtype, const Pa
   reaches.push_back(Reach::dense(result, dtype));
   if (p["bias"].get<bool>()) reaches.push_back(Reach::dense({result.back()}, dtype));
   if (p["residual"].get<bool>()) reaches.push_back(Reach::dense(result, dtype));
+  if (is_fp8(p["dtype"])) reaches.push_back(Reach::dense({}, DType::f32));
   if (const int64_t bytes = p.integer(p["choice"].at("workspace")); bytes > 0) {
     reaches.push_back({0, bytes});
   }
@@ -31,8 +32,9 @@ Reaches cublaslt(const Parameters& p) {
     if (layout.at("transposed").get<bool>()) std::swap(strides[1], strides[2]);
     return Reach::strided({batch, rows, p.size("k")}, strides, dtype);
   };
-  return with_epilogue({matrix(p["a"], m), matrix(p["b"], n)}, {batch, m, n},
-                       p.flag("widens") ? compute_type(dtype) : dtype, p);
+  DType result = p.flag("widens") ? compute_type(dtype) : dtype;
+  if (is_fp8(dtype)) result = p["scaled_to"];
+  return with_epilogue({matrix(p["a"], m), matrix(p["b"], n)}, {batch, m, n}, result, p);
 }
 
 Reaches cudnn(const Parameters& p) {

@@ -53,11 +53,22 @@ class Lowering {
       require(type.shape == row_shape_ || type.shape == full_shape_, "a region's outputs differ");
       program_.stores.push_back({at(output, where, {}), flatten(where, type.shape)});
     }
+    if (const auto condition = condition_to_store()) {
+      program_.is_needed = at(*condition, row_coordinates_, {});
+    }
     return std::move(program_);
   }
 
  private:
   [[nodiscard]] const Shape& shape(Value value) const { return graph_[value].type.shape; }
+
+  /// Of pointwise work whose one result is blank where that does not hold.
+  [[nodiscard]] std::optional<Value> condition_to_store() const {
+    const Node& result = graph_[graph_.outputs[0]];
+    const bool applies = graph_.outputs.size() == 1 && program_.column_shape.empty() &&
+                         result.op == Op::where && graph_[result.operands[2]].is_blank();
+    return applies ? std::optional(result.operands[0]) : std::nullopt;
+  }
 
   void choose_domain() {
     const auto head = std::ranges::find_if(graph_.nodes, sweeps_columns);
@@ -391,9 +402,9 @@ class Lowering {
 bool has_program(const Graph& graph) {
   return std::ranges::none_of(graph.nodes, [](const Node& node) {
     return node.op == Op::attention || node.op == Op::recurrence || node.op == Op::fourier ||
-           node.op == Op::scan || node.op == Op::sort || node.op == Op::search ||
-           node.op == Op::bag || node.op == Op::nms || node.op == Op::roi_align ||
-           node.op == Op::launch;
+           node.op == Op::scan || node.op == Op::compact || node.op == Op::sort ||
+           node.op == Op::search || node.op == Op::bag || node.op == Op::nms ||
+           node.op == Op::roi_align || node.op == Op::launch;
   });
 }
 

@@ -54,6 +54,9 @@ struct Program {
   std::vector<DType> inputs, outputs;
   std::vector<Instruction> code;
   std::vector<Store> stores;
+  /// The instruction that says whether anything reads a row's results. The other rows may be
+  /// skipped. Files do not keep it.
+  std::optional<int> is_needed = {};
 
   [[nodiscard]] bool can_fault() const;
 };

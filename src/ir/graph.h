@@ -45,6 +45,8 @@ struct Node {
   /// The value of a literal.
   [[nodiscard]] Scalar scalar() const;
   [[nodiscard]] bool is_literal(double value) const;
+  /// Whether it is a literal that nothing depends on, so that it need not be written.
+  [[nodiscard]] bool is_blank() const { return op == Op::literal && attributes.contains("blank"); }
 };
 
 /// Functional SSA: operands come before their users.

@@ -68,6 +68,7 @@ class Inference {
     if (node_.op == Op::recurrence) return recurrence();
     if (node_.op == Op::fourier) return fourier();
     if (node_.op == Op::scan) return scan();
+    if (node_.op == Op::compact) return compact();
     if (node_.op == Op::sort) return sort();
     if (node_.op == Op::search) return search();
     if (node_.op == Op::bag) return bag();
@@ -235,6 +236,11 @@ class Inference {
     (void)axis(in(0).rank());
     expect_combine({Op::add, Op::mul, Op::min, Op::max});
     return in(0);
+  }
+
+  [[nodiscard]] Type compact() const {
+    expect(in(0).dtype == DType::boolean && in(0).rank() == 1, "a vector of booleans");
+    return {DType::i64, {in(0).shape[0] + 1}};
   }
 
   [[nodiscard]] Type sort() const {

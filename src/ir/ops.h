@@ -29,7 +29,7 @@ enum class Typing : uint8_t {
 #define CUPOLA_OPS(X) \
   X(input,        leaf,       0, custom,    "index") \
   X(weight,       leaf,       0, custom,    "name") \
-  X(literal,      leaf,       0, custom,    "value") \
+  X(literal,      leaf,       0, custom,    "blank? value") \
   X(iota,         leaf,       0, custom,    "axis") \
   X(size,         leaf,       0, custom,    "of") \
   X(copy,         scalar,     1, any,       "") \
@@ -115,6 +115,7 @@ enum class Typing : uint8_t {
   X(recurrence,   anchor,     4, custom,    "cell tf32") \
   X(fourier,      anchor,     1, custom,    "axes transform") \
   X(scan,         anchor,     1, custom,    "axis combine") \
+  X(compact,      anchor,     1, custom,    "") \
   X(sort,         anchor,     1, custom,    "descending ranks?") \
   X(search,       anchor,     2, custom,    "right") \
   X(bag,          anchor,    -1, custom,    "mode skipped") \

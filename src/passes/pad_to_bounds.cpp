@@ -15,6 +15,8 @@ namespace {
 /// A padded value may have this many elements, or kMostGrowth times those of the largest plain one.
 /// Beyond that lies work on all pairs of rows, of which the model expects to keep a few.
 constexpr double kFewElements = 1 << 27, kMostGrowth = 8;
+/// With fewer elements, to skip the padding saves less than it takes to wait for the count.
+constexpr int64_t kWorthSkipping = 1 << 20;
 
 Shape without_ones(Shape shape) {
   std::erase(shape, Expr(1));
@@ -33,7 +35,7 @@ class Padder {
       mapped_.push_back(b_.pad(value, counts_.most(node.type.shape)));
     }
     refuse_if_huge(sizes);
-    for (Value output : graph_.outputs) result_.outputs.push_back(packed(output));
+    for (Value output : graph_.outputs) result_.outputs.push_back(packed(output, sizes));
     return without_dead_code(result_);
   }
 
@@ -70,6 +72,7 @@ class Padder {
       case Op::gather: return gather(node, operands);
       case Op::scatter: return scatter(node, operands);
       case Op::attention: return attention(node, operands);
+      case Op::compact: mask(0, {0}, Op::add); break;
       case Op::sort: operands[0] = sorting_last(node); break;
       case Op::search: expect_fixed(node, {b_.type(operands[0]).rank() - 1}); break;
       case Op::bag:
@@ -319,13 +322,27 @@ class Padder {
   }
 
   /// An output, with no padding between its real elements.
-  Value packed(Value old) {
+  Value packed(Value old, const Bindings& sizes) {
     const Shape& shape = shape_of(old);
     const Shape axes = without_ones(shape);
-    if (axes.empty() || !counts_.varies(std::span(axes).subspan(1))) return mapped_[old];
+    if (axes.empty() || !counts_.varies(std::span(axes).subspan(1))) return blanked(old, sizes);
     const Shape flat{element_count(b_.shape(mapped_[old]))};
     const Value x = read(mapped_[old], unflatten(Counts::coordinates(flat)[0], shape), flat);
     return b_.reshape(x, b_.shape(mapped_[old]));
+  }
+
+  /// A large output that only moves elements then takes a time that follows its count.
+  Value blanked(Value old, const Bindings& sizes) {
+    const Value x = mapped_[old];
+    const Node& source = graph_[look_through_views(graph_, old)];
+    if (!counts_.varies(shape_of(old)) || category(source.op) != Category::movement ||
+        source.op == Op::overwrite || b_.type(x).elements().evaluate(sizes) < kWorthSkipping) {
+      return x;
+    }
+    Attributes attributes = b_[b_.literal(0, b_.type(x))].attributes;
+    attributes["blank"] = int64_t{1};
+    const Value blank = b_.add(Op::literal, {}, attributes, b_.type(x));
+    return b_.add(Op::where, {*real_in(shape_of(old)), x, blank});
   }
 
   void refuse_if_huge(const Bindings& sizes) const {

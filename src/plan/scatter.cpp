@@ -20,7 +20,9 @@ void write(Value value, Value output, const Backend& backend, const Problem& pro
 }  // namespace
 
 void copy_base(Value scatter, const Backend& backend, const Problem& problem, Emitter& emitter) {
-  write(problem.region.graph[scatter].operands[0], scatter, backend, problem, emitter);
+  const Graph& graph = problem.region.graph;
+  const Value base = graph[scatter].operands[0];
+  if (!graph[base].is_blank()) write(base, scatter, backend, problem, emitter);
 }
 
 std::optional<Fragment> without_base_copies(Fragment fragment, const Graph& region) {

@@ -98,11 +98,13 @@ std::optional<std::vector<Candidate>> cached_ranking(const Search& search,
 }
 
 /// A scatter cannot, as its updates would race wherever made-up indices meet. Nor can a user's
-/// kernel be trusted with those.
+/// kernel be trusted with those. And a result that is partly blank cannot be checked.
 bool can_be_timed(const Search& search, const PlanOptions& options) {
-  const bool is_foreign = std::ranges::count(search.region.graph.nodes, Op::launch, &Node::op) > 0;
-  return wants_timings(options) && options.device && !is_foreign &&
-         !search.region.anchor(Op::scatter);
+  const auto rules_out = [](const Node& node) {
+    return node.op == Op::launch || node.op == Op::compact || node.is_blank();
+  };
+  return wants_timings(options) && options.device && !search.region.anchor(Op::scatter) &&
+         std::ranges::none_of(search.region.graph.nodes, rules_out);
 }
 
 PlanOptions without_device(PlanOptions options) {

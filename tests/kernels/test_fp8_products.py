@@ -2,12 +2,13 @@
 they keep, so every form must be exact, however deep the whole sum is."""
 
 import math
+import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import Parts, build
+from support.harness import Parts, build, check
 from support.quantized import case, check_exact
 from support.tuning import assert_all_right
 from torch import nn
@@ -105,3 +106,28 @@ def test_a_layer_is_one_kernel(target):
     model = Parts(lambda m, x: quantized(m.layer(x).relu(), E4M3), layer=Layer(E5M2, 128, 256))
     (kernel,) = build(model, [whole((300, 256), E4M3)], target=target).report.kernels
     assert (kernel.tactic, kernel.arithmetic) == ("product", "e5m2")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "has_bias"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_a_large_product_with_one_scale_is_offered_to_cublaslt(dtype, has_bias, tried):
+    if torch.cuda.get_device_capability() < (8, 9) or os.environ.get("CUPOLA_LIMITS"):
+        pytest.skip("needs the library's products of FP8")
+
+    def product(x, weight, scales, *bias):
+        return torch._scaled_mm(x, weight.T, scales[:1], scales[1:].clone(), *bias, out_dtype=dtype)
+
+    inputs = [
+        whole([4096, 2048], E4M3),
+        whole([1040, 2048], E4M3, -1, 1),
+        torch.tensor([0.5, 0.125]),
+    ]
+    check(
+        product,
+        inputs + [whole([1040], dtype)] * has_bias,
+        "cuda",
+        exact=True,
+        optimization_level=2,
+    )
+    candidates = [each for each in tried() if each["tactic"] == "cublaslt_fp8"]
+    assert candidates and not any("rejected" in each for each in candidates)

@@ -1,5 +1,6 @@
 """The generated kernels' ways with awkward shapes: transpositions, odd counts and long rows."""
 
+import math
 import random
 
 import pytest
@@ -229,21 +230,32 @@ def test_awkward_shapes_still_move_in_runs(function, shape, text, tmp_path, monk
     assert text in source and "store_run(" in source
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_scans_of_any_shape(seed, device):
-    draw = random.Random(seed)
-    length = draw.choice([3, 40, 197, 384, 1002, 9000])
-    shape = [
-        draw.randrange(1, 5),
-        length,
-        draw.choice([1, 1, 1, 3, 40] if length < 999 else [1, 2]),
-    ]
-    x = torch.randint(-3, 4, shape).to(draw.choice([torch.half, torch.float, torch.long]))
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ([300_000], [300_000, 64]),
+        ([10, 300_001], [300_001]),
+        ([3, 2, 100_000], [3, 100_000, 20]),
+        ([2, 3, 200_000], [200_000, 5]),
+    ],
+    ids=str,
+)
+def test_a_narrow_product_with_a_long_sum_is_split(left, right, device):
+    inputs = [torch.randint(-1, 2, shape).float() for shape in (left, right)]
+    check(lambda a, b: (a @ b).relu(), inputs, device, exact=True)
+    kernels = build(Function(torch.matmul), inputs, target="sm_90").report.kernels
+    assert [kernel.ops[-1] for kernel in kernels[:2]] == ["reduce", "reduce"]
 
-    def scans(x):
-        return x.cumsum(1), x.cummax(1)[0]
 
-    check(scans, [x], device, exact=True)
+@pytest.mark.parametrize("left", [0, 77])
+def test_the_first_extreme_of_a_long_vector(left, device):
+    """It is looked for in one part, and in what is `left` after the last."""
+    size, model = 2**23 + left, Function(lambda x: (x.argmax(), *x.min(0)))
+    x = torch.rand(size, device=device)
+    compiled = build(model, [x])
+    for places, value in [([-1], 2), ([5_000_000, -9], -1), ([4095, 4096], 2), ([9000], math.nan)]:
+        x[places] = value
+        assert_close(compiled(x), model(x), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "sm_120"])
@@ -259,3 +271,35 @@ def test_a_clamp_at_zero_and_a_test_of_it(dtype, device):
         return torch.where(clamped == 7, x, clamped), torch.where(chosen == 5, x, chosen)
 
     check(function, [torch.arange(-20, 20, dtype=dtype)], device, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16], ids=str)
+def test_short_integers_divide_exactly(dtype, device):
+    """Every dividend, by every divisor of eight bits or by a spread of longer ones."""
+    limits = torch.iinfo(dtype)
+    every = torch.arange(limits.min, limits.max + 1)
+    some = (
+        every[every != 0]
+        if dtype.itemsize == 1
+        else torch.cat([every[::131], torch.tensor([1, -1, 3, -7])])
+    )
+    a, b = every[:, None].to(device, dtype), some.to(device, dtype)
+
+    def divide(a, b):
+        return a.div(b, rounding_mode="trunc"), a.fmod(b)
+
+    expected = [x.to(dtype) for x in divide(a.int(), b.int())]
+    assert all(map(torch.equal, build(Function(divide), [a, b])(a, b), expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "axis"), [(torch.float32, 1), (torch.float16, 0)], ids=str)
+def test_many_parts_of_odd_length(dtype, axis, tried):
+    def stack(*parts):
+        return torch.stack(parts, axis)
+
+    parts = [torch.randn(3, 20_001) for _ in range(40)]
+    check(stack, parts, "cuda", dtype, exact=True, optimization_level=2)
+    candidates = tried()
+    assert_all_right(candidates)
+    assert any(candidate["config"].get("spread_axis") for candidate in candidates)

@@ -105,6 +105,7 @@ def others():
             lambda x: (x.sort(), x.topk(9), x.median(1), torch.bucketize(x, x[0])),
             [randn(9, 20_000)],
         ),
+        (lambda x: (x.cumsum(0), x[x > 0], x.index_put([x.long()], x, True)), [randn(200_000)]),
         (nn.EmbeddingBag(9, 8), [torch.randint(9, (4, 40))]),
         (
             lambda x, stack, ids: stack[ids] @ x,

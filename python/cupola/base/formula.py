@@ -185,6 +185,10 @@ def same(a: Extent, b: Extent) -> bool:
     return isinstance(difference, int) and difference == 0
 
 
+def greatest(extent: Extent) -> int:
+    return extent if isinstance(extent, int) else extent.range[1]
+
+
 def spell(formula: Formula, names: Mapping[str, str]) -> str:
     """The formula as Python would write it, with `names` for its symbols."""
     if not isinstance(formula, list):

@@ -8,7 +8,7 @@ import torch
 
 from cupola import _core
 from cupola.base.float8 import FLOAT8
-from cupola.base.formula import Extent, Formula, from_extent, same
+from cupola.base.formula import Extent, Formula, from_extent, greatest, same
 from cupola.errors import UnsupportedError
 from cupola.lower.tensor import Operand, Scalar, Shape, Tensor, broadcast_shapes
 from cupola.options import TF32
@@ -114,6 +114,10 @@ class Builder:
             value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
         return self.literal(value, dtype, shape)
 
+    def blank(self, dtype: torch.dtype, shape: Shape) -> Tensor:
+        """Floats that may hold anything, and so need not be written."""
+        return self.add("literal", (), dtype, shape, blank=1, value=0.0)
+
     def iota(self, shape: Shape, axis: int = 0) -> Tensor:
         return self.add("iota", (), torch.int64, shape, axis=axis % len(shape))
 
@@ -121,9 +125,7 @@ class Builder:
         """The first `count` elements of a vector."""
         if not self.may_count:
             raise UnsupportedError("a size that depends on data")
-        (bound,) = x.shape
-        most = bound if isinstance(bound, int) else bound.range[1]
-        size = _core.Size.symbol(f"count{len(self.counts)}", 0, most)
+        size = _core.Size.symbol(f"count{len(self.counts)}", 0, greatest(x.shape[0]))
         if isinstance(size, int):
             return x
         self.counts.append(size)

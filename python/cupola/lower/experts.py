@@ -2,16 +2,16 @@
 
 import torch
 
-from cupola.base.formula import Extent, same
+from cupola.base.formula import Extent, greatest, same
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.matmul import matmul
 from cupola.lower.registry import aten, lowers, lowers_named
-from cupola.lower.tensor import Tensor, require_one_dtype
+from cupola.lower.tensor import Tensor, counter_for, require_one_dtype
 
 _OF_TRANSFORMERS = "transformers.grouped_mm_fallback.default"
 GROUPED_PRODUCTS = (str(aten._grouped_mm.default), _OF_TRANSFORMERS)
-_MOST_COMPARED_BINS = 512  # Beyond them, atomics are cheaper than a comparison with each.
+_MOST_COMPARISONS = 2**17  # Of each element with each bin. Beyond them, atomics are cheaper.
 
 
 @lowers(aten._grouped_mm.default)
@@ -55,8 +55,8 @@ def histc(out: Result, x: Tensor, bins: Extent, low: float, high: float) -> Tens
     is_inside = (x >= low) & (x <= high)
     width = builder.literal(high, x.dtype) - low
     places = is_inside.where((x - low) * bins / width, 0).to(torch.int64).min(bins - 1)
-    if isinstance(bins, int) and bins <= _MOST_COMPARED_BINS:
+    if greatest(bins * x.shape[0]) <= _MOST_COMPARISONS:
         hits = builder.iota([bins, 1]).eq(places) & is_inside
         return out.cast(hits.to(torch.int64).reduce("add", [1]).reshape(out.shape))
-    counts = builder.literal(0, torch.int64, out.shape)
-    return out.cast(counts.scatter([places], is_inside.to(torch.int64), "add"))
+    counts = builder.literal(0, counter_for(x.shape[0]), out.shape)
+    return out.cast(counts.scatter([places], is_inside.to(counts.dtype), "add"))

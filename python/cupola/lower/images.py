@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cupola.base.formula import Extent
+from cupola.base.formula import Extent, greatest
 from cupola.lower.tensor import Shape, Tensor, product, replaced
 
 
@@ -55,8 +55,7 @@ def resample(images: Tensor, axes: Sequence[Taps], pixels: Shape) -> Tensor:
     """The tables are [images, taps, pixels...], with size 1 along what they do not vary with."""
     operands, wide = [images], torch.promote_types(images.dtype, torch.float32)
     for taps, size in zip(axes, images.shape[1:-1], strict=True):
-        longest = size if isinstance(size, int) else size.range[1]
-        positions = taps.positions.to(torch.int32 if longest < 2**30 else torch.int64)
+        positions = taps.positions.to(torch.int32 if greatest(size) < 2**30 else torch.int64)
         operands += [positions, taps.weights.to(wide).broadcast(positions.shape)]
     shape = [images.shape[0], *pixels, images.shape[-1]]
     return images.builder.add("resample", operands, shape=shape)

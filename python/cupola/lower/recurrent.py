@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import torch
 
-from cupola.base.formula import Extent
+from cupola.base.formula import greatest
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.matmul import contract
@@ -78,7 +78,7 @@ class _Layer:
         given = given.transpose(0, 1) if batch_first else given
 
         steps = given.shape[0]
-        is_unrolled = x.builder.is_counted(steps) or _most(steps) <= _FEW_STEPS
+        is_unrolled = x.builder.is_counted(steps) or greatest(steps) <= _FEW_STEPS
         y, others = (self._unrolled if is_unrolled else self._looped)(given, states)
         last = [y.slice(0, steps - 1, 1).slice(2, 0, 1)]
         if directions == 2:
@@ -116,13 +116,13 @@ class _Layer:
     def _unrolled(self, given: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The same, as a product and a pointwise kernel for each step that there may be."""
         steps = given.shape[0]
-        if _most(steps) > _MOST_COUNTED_STEPS:
+        if greatest(steps) > _MOST_COUNTED_STEPS:
             raise UnsupportedError(
                 f"a number of steps that depends on data and may pass {_MOST_COUNTED_STEPS}"
             )
-        given = _second_reversed(given).transpose(1, 2).pad(0, 0, _most(steps))
+        given = _second_reversed(given).transpose(1, 2).pad(0, 0, greatest(steps))
         history = []
-        for step in range(_most(steps)):
+        for step in range(greatest(steps)):
             recalled = self._product(states[0], self.hidden_weight)
             if self.hidden_bias is not None:
                 recalled = recalled + self.hidden_bias.unsqueeze(1)
@@ -174,10 +174,6 @@ def _layers(
         final.append(states)
     x = x.transpose(0, 1) if batch_first else x
     return [x, *(concat(states, 0) for states in zip(*final, strict=True))]
-
-
-def _most(steps: Extent) -> int:
-    return steps if isinstance(steps, int) else steps.range[1]
 
 
 def _second_reversed(x: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from cupola.lower.registry import aten, lowers, prims
 from cupola.lower.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int] | None
+_PART = 4096
+_LONG = 2**23  # A shorter vector is still in the cache when it is read again.
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum.default)
@@ -126,11 +128,29 @@ def extreme(out: Result, combine: str, x: Tensor, axis: int | None) -> list[Tens
     """The extreme and its first position. NaN beats every number."""
     if axis is None or not x.rank:
         x, axis = x.flatten(), 0
+    is_long = x.rank == 1 and isinstance(x.shape[0], int) and x.shape[0] >= _LONG
+    found = _in_best_part(x, combine) if is_long else _with_position(x, combine, axis)
+    return [each.reshape(out.shape) for each in found]
+
+
+def _with_position(x: Tensor, combine: str, axis: int) -> tuple[Tensor, Tensor]:
     axes = x.axes(axis)
     best = _best(x, combine, axes)
     found = x.eq(best) | x.ne(x) if x.dtype.is_floating_point else x.eq(best)
-    position = found.where(x.builder.iota(x.shape, axis), x.shape[axis] - 1).reduce("min", axes)
-    return [best.reshape(out.shape), position.reshape(out.shape)]
+    return best, found.where(x.builder.iota(x.shape, axis), x.shape[axis] - 1).reduce("min", axes)
+
+
+def _in_best_part(x: Tensor, combine: str) -> tuple[Tensor, Tensor]:
+    """Reads a long vector once, and then only its best whole part and what is left at its end."""
+    parts, left = x.shape[0] // _PART, x.shape[0] % _PART
+    cut = x.slice(0, 0, parts * _PART).reshape([parts, _PART])
+    _, part = _with_position(_best(cut, combine, [1]).reshape([parts]), combine, 0)
+
+    def in_vector(place: Tensor) -> Tensor:
+        return place + (place < _PART).where(part, parts - 1) * _PART
+
+    best, place = _with_position(x.take(0, in_vector(x.builder.iota([_PART + left]))), combine, 0)
+    return best, in_vector(place)
 
 
 def variance_of(x: Tensor, axes: Axes, correction: float | None) -> Tensor:

@@ -15,7 +15,8 @@ def _running_extreme(combine: str, out: Result, x: Tensor, axis: int) -> list[Te
     """The position is the last at which the extreme was met."""
     best = x.scan(combine, axis)
     here = x.builder.iota(x.at_least_1d().shape, axis).reshape(x.shape)
-    return [best, (x.eq(best) | x.ne(x)).where(here, 0).scan("max", axis)]
+    # As a product, it is the next scan that widens the booleans, and only those are stored.
+    return [best, ((x.eq(best) | x.ne(x)).to(here.dtype) * here).scan("max", axis)]
 
 
 lowers(aten.cumsum.default)(functools.partial(_accumulate, "add"))

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 import torch
 
 from cupola._core import Size
-from cupola.base.formula import Extent, same
+from cupola.base.formula import Extent, greatest, same
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.indexing import advanced_positions, from_start, is_mask
 from cupola.lower.registry import aten, lowers
-from cupola.lower.tensor import Operand, Scalar, Tensor, product, replaced
+from cupola.lower.tensor import Operand, Scalar, Tensor, counter_for, product, replaced
 from cupola.lower.views import span, wrapped
 
 _COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+_LARGE = 2**20  # With fewer elements, a pass over them takes about as long as a launch.
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
@@ -75,7 +76,20 @@ def index_add(
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(out: Result, x: Tensor, axis: int, index: Tensor, value: Operand) -> Tensor:
-    return index_reduce(out, x, axis, from_start(index, x.at_least_1d().shape[axis]), value)
+    size = x.at_least_1d().shape[axis]
+    index = from_start(index, size)
+    is_large = greatest(product(x.shape)) >= _LARGE
+    if (
+        not is_large
+        or x.axis(axis) < x.rank - 1
+        or 4 * greatest(product(index.shape)) < greatest(size)
+    ):
+        return index_reduce(out, x, axis, index, value)
+    # So many columns touch nearly all sectors, and one pass over them is quicker.
+    index = index.flatten()
+    marks = x.builder.literal(True, torch.bool, index.shape)
+    is_filled = x.builder.literal(False, torch.bool, [size]).scatter([index], marks)
+    return is_filled.where(x.builder.align([value], x.dtype, x.shape, exact=False)[0], x)
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
@@ -150,7 +164,13 @@ def _reduce(
         return x.scatter(positions, updates)
 
     if x.dtype in (torch.float16, torch.bfloat16) and how not in ("amax", "amin"):
-        return _reduce(x.widen(), positions, updates.widen(), how, include_self).to(x.dtype)
+        if how == "mean" or not _are_few(updates, x):
+            return _reduce(x.widen(), positions, updates.widen(), how, include_self).to(x.dtype)
+        # Only the elements that are updated are widened.
+        old = x.gather(positions, updates.shape).widen()
+        wide = x.builder.blank(old.dtype, x.shape).scatter(positions, old)
+        wide = _reduce(wide, positions, updates.widen(), how, include_self)
+        return x.scatter(positions, wide.gather(positions, updates.shape).to(x.dtype))
 
     def each(value: Scalar, dtype: torch.dtype) -> Tensor:
         return x.builder.literal(value, dtype, updates.shape)
@@ -165,6 +185,12 @@ def _reduce(
     counts = x.builder.literal(include_self, dtype, x.shape)
     counts = counts.scatter(positions, each(1, dtype), "add").max(1).to(x.dtype)
     return x / counts if x.dtype.is_floating_point else x / counts - (x.rem(counts) < 0).to(x.dtype)
+
+
+def _are_few(updates: Tensor, x: Tensor) -> bool:
+    """Whether three passes over the updates are quicker than two over all of `x`."""
+    most_updates, most = (greatest(product(each.shape)) for each in (updates, x))
+    return most >= _LARGE and 2 * most_updates <= most
 
 
 def _identity(combine: str, dtype: torch.dtype) -> Scalar:
@@ -192,7 +218,8 @@ def _put_under_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumula
 
 def _by_rank(values: Tensor, axis: int, mask: Tensor) -> Tensor:
     """Deals an axis out to a mask's true elements. The rest get some value in any case."""
-    ranks = (mask.flatten().to(torch.int64).scan("add", 0) - 1).max(0).reshape(mask.shape)
+    counts = mask.flatten().to(counter_for(product(mask.shape))).scan("add", 0)
+    ranks = (counts.to(torch.int64) - 1).max(0).reshape(mask.shape)
     return values.pad(axis, 0, Size.max(values.shape[axis], 1)).take(axis, ranks)
 
 

@@ -65,10 +65,8 @@ def coordinates(positions: Tensor, shape: Shape) -> list[Tensor]:
 def _true_first(mask: Tensor) -> tuple[Tensor, Tensor]:
     """A vector that starts with the positions of the true elements, and how many those are."""
     mask = mask.flatten().to(torch.bool)
-    builder, (size,), ones = mask.builder, mask.shape, mask.to(torch.int64)
-    places = mask.where(ones.scan("add", 0) - 1, size)  # The rest go to a spare place.
-    positions = builder.literal(0, torch.int64, [size + 1]).scatter([places], builder.iota([size]))
-    return positions.slice(0, 0, size), ones.reduce("add", [0]).reshape([])
+    found = mask.unary("compact")
+    return found.slice(0, 1, mask.shape[0]), found.slice(0, 0, 1).reshape([])
 
 
 def _as_rows(positions: Tensor, shape: Shape) -> Tensor:
@@ -81,14 +79,14 @@ def _unique(x: Tensor, axis: int | None, is_sorted: bool) -> list[Tensor]:
     """The first of each run of equal slices, the run that each slice is in, and their lengths."""
     slices = x.flatten() if axis is None else x.move_axis(axis, 0)
     builder, size = x.builder, slices.shape[0]
+    order = _order_of(slices) if is_sorted else builder.iota([size])
+    slices = slices.take(0, order) if is_sorted else slices
     rows = slices.reshape([size, product(slices.shape[1:])])
-    order = _order_of(rows) if is_sorted else builder.iota([size])
-    rows, here = rows.take(0, order), builder.iota([size])
-    differs = rows.ne(rows.take(0, (here - 1).max(0))).reduce("max", [1]).reshape([size])
-    is_first = differs | here.eq(0)
+    differs = rows.ne(rows.pad(0, 1, size)).reduce("max", [1]).reshape([size])
+    is_first = builder.literal(True, torch.bool, [size]).pad(0, 1, size).where(differs, True)
     runs, starts = is_first.to(torch.int64).scan("add", 0) - 1, true_positions(is_first)
 
-    values = slices.take(0, order.take(0, starts))
+    values = slices.take(0, starts)
     inverse = builder.literal(0, torch.int64, [size]).scatter([order], runs)
     lengths = _count_each(runs, starts.shape)
     if axis is None:
@@ -96,12 +94,14 @@ def _unique(x: Tensor, axis: int | None, is_sorted: bool) -> list[Tensor]:
     return [values.move_axis(0, axis), inverse, lengths]
 
 
-def _order_of(rows: Tensor) -> Tensor:
-    """The indices that sort a matrix's rows, as words are sorted."""
-    size, width = rows.shape
+def _order_of(slices: Tensor) -> Tensor:
+    """The indices that sort the first axis, as words are sorted."""
+    if slices.rank == 1:
+        return slices.unary("sort", descending=0)
+    size, width = slices.shape[0], product(slices.shape[1:])
     if not isinstance(width, int) or width > _MOST_COLUMNS:
         raise UnsupportedError(f"slices of more than {_MOST_COLUMNS} elements")
-    order = rows.builder.iota([size])
+    rows, order = slices.reshape([size, width]), slices.builder.iota([size])
     for column in reversed(range(width)):
         keys = rows.slice(1, column, 1).reshape([size]).take(0, order)
         order = order.take(0, keys.unary("sort", descending=0))

@@ -3,7 +3,7 @@
 import torch
 
 from cupola._core import Size
-from cupola.base.formula import Extent, same
+from cupola.base.formula import Extent, greatest, same
 from cupola.errors import UnsupportedError
 from cupola.lower.builder import Result
 from cupola.lower.reductions import extreme
@@ -76,10 +76,9 @@ def searchsorted(
 def _bisection(out: Result, rows: Tensor, values: Operand, right: bool) -> Tensor:
     """For a length that depends on data. It is unrolled for the longest row."""
     length = rows.shape[-1]
-    longest = length.range[1] if isinstance(length, Size) else length
     rows = rows.pad(-1, 0, Size.max(length, 1))  # Even an empty row is probed.
     low, high = (rows.builder.literal(each, torch.int64, out.shape) for each in (0, length))
-    for _ in range(min(longest, 2**40).bit_length()):
+    for _ in range(min(greatest(length), 2**40).bit_length()):
         middle = (low + high) / 2
         index = middle.min(rows.shape[-1] - 1)
         probe = rows.take(0, index) if rows.rank == 1 else rows.take_along(-1, index)

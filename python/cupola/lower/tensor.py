@@ -12,7 +12,7 @@ import torch
 
 from cupola._core import Size
 from cupola.base.float8 import FLOAT8, e4m3_saturates
-from cupola.base.formula import Extent, same
+from cupola.base.formula import Extent, greatest, same
 from cupola.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -341,6 +341,11 @@ def replaced(sizes: Shape, axis: int, size: Extent) -> list[Extent]:
     result = list(sizes)
     result[axis] = size
     return result
+
+
+def counter_for(size: Extent) -> torch.dtype:
+    """The narrower of the two integers that can count so many elements."""
+    return torch.int32 if greatest(size) < 2**31 else torch.int64
 
 
 def product(sizes: Iterable[Extent]) -> Extent:

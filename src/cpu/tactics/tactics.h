@@ -12,7 +12,7 @@ Step generic_step(const Graph& graph, const Problem& problem, Sources& sources);
 extern const Tactic kMatmul, kConvolution, kAttention, kNms, kRoiAlign;
 extern const Tactic kRecurrence, kFourier, kRouted;
 /// These take any dtype.
-extern const Tactic kScan, kSort, kSearch;
+extern const Tactic kScan, kCompact, kSort, kSearch;
 extern const Tactic kBag;
 
 }  // namespace cupola::cpu

@@ -41,6 +41,9 @@ std::shared_ptr<const Task> prepare_attention(const Json& parameters, const Bind
 /// `combine`, and any `dtype`.
 std::shared_ptr<const Task> prepare_scan(const Json& parameters, const Bindings& sizes);
 
+/// "cpu.compact": the IR's op on a dense vector of `shape`.
+std::shared_ptr<const Task> prepare_compact(const Json& parameters, const Bindings& sizes);
+
 /// "cpu.sort": the IR's op on a dense matrix of `shape`. Has `descending`, and a `dtype` that may
 /// be i64.
 std::shared_ptr<const Task> prepare_sort(const Json& parameters, const Bindings& sizes);

@@ -91,6 +91,7 @@ Json describe(const cublasLtMatmulAlgo_t& algorithm) {
 
 cudaDataType_t data_type(DType dtype) {
   switch (dtype) {
+    case DType::e4m3: return CUDA_R_8F_E4M3;
     case DType::f16: return CUDA_R_16F;
     case DType::bf16: return CUDA_R_16BF;
     case DType::f32: return CUDA_R_32F;
@@ -129,6 +130,8 @@ class Product {
     set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue());
     // The heuristics look at the bias's address, for its alignment only.
     if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{kAlignment});
+    if (is_fp8(call_.dtype))
+      set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, uintptr_t{kAlignment});
 
     a_ = layout(call_.a, call_.dtype, call_.m, call_.k, sizes);
     b_ = layout(call_.b, call_.dtype, call_.n, call_.k, sizes);
@@ -185,6 +188,10 @@ class Product {
       return &kFloats[is_one];
     };
     if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[3]);
+    if (is_fp8(call_.dtype)) {
+      set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+          operands[3 + call_.bias + call_.residual]);
+    }
     const int addend = !call_.residual ? 2 : call_.bias ? 4 : 3;
     void* workspace = call_.choice.workspace > 0 ? operands.back() : nullptr;
     for (int64_t i = 0; i < calls_; ++i) {

@@ -118,6 +118,28 @@ std::optional<int> width_for_branches(const Program& program, int width) {
   return width;
 }
 
+Program with_spread_lanes(Program program, int axis, int width) {
+  const std::span<const Expr> shape = program.row_shape;
+  const Expr line = element_count(shape.subspan(axis)), share = ceil_div(line, width);
+  const Expr row =
+      Expr::index(program.row.name(), element_count(shape.first(axis)) * share * width);
+  const Expr run = row / width, place = min(row % width * share + run % share, line - 1);
+  program = substitute(program, {{program.row, run / share * line + place}});
+  program.row = row;
+  return with_lanes(program, &Program::row, width);
+}
+
+std::optional<int> axis_for_branches(const Program& program, int width) {
+  constexpr int64_t kShortestShare = 32;
+  const std::vector<bool> all = branches_of(program);
+  for (int axis = 1; axis < std::ssize(program.row_shape); ++axis) {
+    const Expr line = element_count(std::span(program.row_shape).subspan(axis));
+    if (line.range().min < kShortestShare * width) break;
+    if (branches_of(with_spread_lanes(program, axis, width)) == all) return axis;
+  }
+  return std::nullopt;
+}
+
 void print_with_branches(const Program& program, const std::vector<int>& roots,
                          std::vector<bool> known, Printer& printer, Writer& out) {
   BranchPrinter(program, printer, out).print(roots, std::move(known));

@@ -11,6 +11,11 @@ namespace cupola::cuda {
 std::vector<bool> branches_of(const Program& program);
 /// The most lanes, up to `width`, that take all branches alike. None if the program has none.
 std::optional<int> width_for_branches(const Program& program, int width);
+/// For lines that are not whole runs: lanes that each take a share of the line made of the axes
+/// from `axis` on. The last lanes may repeat its last element.
+Program with_spread_lanes(Program program, int axis, int width);
+/// The first axis for which those lanes take all branches alike, if there is one.
+std::optional<int> axis_for_branches(const Program& program, int width);
 
 /// Computes `roots` from what is `known`.
 void print_with_branches(const Program& program, const std::vector<int>& roots,

@@ -54,6 +54,7 @@ Step generate_step(const Program& program, const Mapping& mapping, Sources& sour
                                          : generate_sweeps(program, mapping, weights),
                       sources);
   if (mapping.prefers_cache) step.parameters["prefers_cache"] = true;
+  if (mapping.spread_axis > 0) return step;  // It may compute an element twice.
   for (const auto& [output, input] : overlays_of(program)) {
     step.overlays.push_back({static_cast<int>(program.inputs.size()) + output, input});
   }

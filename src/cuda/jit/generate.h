@@ -23,7 +23,8 @@ struct Mapping {
   /// Whether a block keeps its rows in shared memory between sweeps.
   bool stashes = false;
   int cluster = 1;  ///< Blocks that share the same rows.
-  /// Whether neighbouring threads take neighbouring rows, though lanes go along columns.
+  /// Whether neighbouring threads take neighbouring rows, though lanes go along columns. If those
+  /// go along rows, each then has its own share of them.
   bool interleaves = false;
   /// For a transposition: a block takes a tile of this many elements across the last axes, by so
   /// many down `tiled_axis`, which some loads are contiguous along. 0 for no tile.
@@ -34,6 +35,8 @@ struct Mapping {
   bool prefers_cache = false;
   /// Whether rows of any length move in runs of `width`, but for their edges (see edges.h).
   bool has_edges = false;
+  /// If not 0, lanes lie far apart along the rows' axes from this one on (see branches.h).
+  int spread_axis = 0;
 
   /// The teams of a block.
   [[nodiscard]] int slots() const { return threads / team; }
@@ -41,7 +44,7 @@ struct Mapping {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mapping, along_columns, width, team, threads, is_streaming,
                                    stashes, cluster, interleaves, across, down, tiled_axis,
-                                   prefers_cache, has_edges)
+                                   prefers_cache, has_edges, spread_axis)
 
 /// The mappings worth trying, the likeliest first.
 std::vector<Mapping> mappings(const Program& program, const Target& target, const Bindings& usual);

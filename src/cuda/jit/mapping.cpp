@@ -6,6 +6,7 @@
 #include "cuda/jit/branches.h"
 #include "cuda/jit/edges.h"
 #include "cuda/jit/generators.h"
+#include "cuda/jit/printer.h"
 
 namespace cupola::cuda {
 namespace {
@@ -279,6 +280,31 @@ std::vector<Mapping> along_rows(const Program& program, const Workload& work,
   return found;
 }
 
+/// For many parts that are not whole runs, where single elements keep too few bytes in flight.
+std::optional<Mapping> spread_lanes(const Program& program) {
+  const int width = widest_run(program);
+  if (width_for_branches(program, width).value_or(width) == width) return std::nullopt;
+  const std::optional<int> axis = axis_for_branches(program, width);
+  if (!axis) return std::nullopt;
+  return Mapping{.width = width, .threads = 256, .spread_axis = *axis};
+}
+
+/// A thread takes several updates only if they go to one run. Otherwise it is neighbouring threads
+/// that must take neighbouring updates, to share sectors.
+Mapping for_updates(const Program& program, const Workload& work) {
+  const auto stores_run = [&](int width) {
+    const Program laned = with_lanes(program, &Program::row, width);
+    Writer unused;
+    return Printer(laned, unused).stores_run(0);
+  };
+  int width = widest_run(program, extent(program.row));
+  while (width > 1 && !stores_run(width)) width /= 2;
+  const bool interleaves = width == 1 && work.rows > 8 * work.busy;  // For more loads in flight.
+  return {.width = interleaves ? 4 : width,
+          .threads = work.rows / width > 2 * work.busy ? 256 : 128,
+          .interleaves = interleaves};
+}
+
 }  // namespace
 
 int widest_run(const Program& program) {
@@ -307,11 +333,15 @@ std::vector<Mapping> mappings(const Program& program, const Target& target, cons
       if (std::ranges::find(found, mapping) == found.end()) found.push_back(mapping);
     }
   };
+  if (program.stores[0].scatter && program.column_shape.empty()) add({for_updates(program, work)});
   if (const auto axis = transposed_axis(program, usual)) add(tiles(program, *axis, work, usual));
   add(favours_columns(program, usual) ? along_columns(program, work, target, usual)
                                       : along_rows(program, work, target));
-  // A gather comes back to the same sectors, which a larger cache keeps.
-  if (program.can_fault() && work.is_large() && !is_long && !found[0].stashes) {
+  if (const std::optional<Mapping> spread = work.is_large() ? spread_lanes(program) : std::nullopt)
+    found.insert(found.begin() + 1, *spread);
+  // A gather may come back to the same sectors, or take a whole one for each element.
+  if (program.can_fault() && work.rows * work.columns >= 4 * work.busy && !is_long &&
+      !found[0].stashes) {
     found.insert(found.begin() + 1, found[0])->prefers_cache = true;
   }
   return found;

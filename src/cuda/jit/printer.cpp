@@ -229,6 +229,11 @@ std::string Printer::locate_run(int instruction) {
   return fmt::format("in{} + ({}), {}", x.buffer, start, condition(x.guards, temporaries));
 }
 
+bool Printer::stores_run(int output) const {
+  const Store& store = program_.stores[output];
+  return run_start(store.position) && !(store.scatter && by_lane_(store.scatter->condition));
+}
+
 void Printer::assign(int instruction) {
   const Instruction& x = program_.code[instruction];
   Names temporaries;
@@ -265,7 +270,7 @@ void Printer::store(int output) {
   const bool combines = scatter && scatter->combine != Op::copy;
   const bool lanes_differ = scatter && by_lane_(scatter->condition);
   Names temporaries;
-  if (const auto start = run_start(store.position); start && !lanes_differ) {
+  if (stores_run(output)) {
     out_.block("", [&] {
       const int source = combines ? store.value : before_rounding(program_, store.value);
       const bool quantizes = source != store.value && is_narrow(dtype);
@@ -275,7 +280,7 @@ void Printer::store(int output) {
                 combines    ? fmt::format("atomic::{}", scatter->combine)
                 : quantizes ? "store_quantized"
                             : "store_run",
-                output, index(*start, &temporaries));
+                output, index(store.position - program_.lane, &temporaries));
     });
     return;
   }

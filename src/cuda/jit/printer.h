@@ -39,6 +39,8 @@ class Printer {
   [[nodiscard]] bool loads_run(int instruction) const;
   /// The address of such a run and whether it is inside, as two arguments.
   std::string locate_run(int instruction);
+  /// Whether an output's lanes go to adjacent, aligned elements, all of them or none.
+  [[nodiscard]] bool stores_run(int output) const;
 
   /// Runs `body` in a loop over `lane` if `needed`.
   void for_lanes(bool needed, const std::function<void()>& body);

@@ -16,15 +16,27 @@ namespace {
 using Kind = Instruction::Kind;
 
 constexpr int64_t kMostUnrolled = 49;
+/// The rows that a thread takes in turn if many are not needed. To launch it would cost as much.
+constexpr int64_t kTurns = 16;
+
+/// The program that a mapping's threads run, but for any remainder and edges.
+Program in_runs(Program program, const Mapping& mapping) {
+  if (mapping.spread_axis > 0)
+    return with_spread_lanes(program, mapping.spread_axis, mapping.width);
+  const Expr row = program.row, width = mapping.width;
+  if (mapping.has_edges) program = without_edges(program, mapping.width);
+  if (mapping.interleaves && !mapping.along_columns) {
+    program = substitute(program, {{row, row % width * (extent(row) / width) + row / width}});
+  }
+  return with_lanes(program, mapping.along_columns ? &Program::column : &Program::row, width);
+}
 
 class Generator {
  public:
   Generator(const Program& program, const Mapping& mapping, const std::set<int>& weights)
       : mapping_(mapping),
         weights_(weights),
-        program_(with_lanes(mapping.has_edges ? without_edges(program, mapping.width) : program,
-                            mapping.along_columns ? &Program::column : &Program::row,
-                            mapping.width)),
+        program_(in_runs(program, mapping)),
         printer_(program_, out_),
         by_column_(program_, program_.column),
         stages_(stages_of(program_)),
@@ -35,7 +47,8 @@ class Generator {
         keeps_(stashed_.empty() && std::ranges::max(stages_) > 0 && steps_.range().max > 0 &&
                steps_.range().max <= kMostKept / mapping.width),
         known_(program_.code.size()) {
-    if (program.column_shape.empty() && !is_multiple(extent(program.row), mapping.width))
+    if (program.column_shape.empty() && mapping.spread_axis == 0 &&
+        !is_multiple(extent(program.row), mapping.width))
       remainder_.emplace(program, mapping.width, out_);
     if (mapping.has_edges) {
       edges_.emplace(program, mapping.width, out_);
@@ -47,6 +60,7 @@ class Generator {
     Shape sizes = printer_.symbols();
     std::string_view index_type = printer_.index_type();
     Expr blocks = ceil_div(extent(program_.row), mapping_.slots()) * mapping_.cluster;
+    if (program_.is_needed) blocks = ceil_div(blocks, kTurns);
     if (remainder_) {
       std::ranges::copy(remainder_->printer().symbols(), std::back_inserter(sizes));
       index_type = std::max(index_type, remainder_->printer().index_type());
@@ -92,6 +106,7 @@ class Generator {
     out_.line("const Index rows = {};", printer_.inline_index(extent(program_.row)));
     out_.line("const Index slot = Index(blockIdx.x / {}) * {} + Threads::slot();", mapping_.cluster,
               mapping_.slots());
+    if (program_.is_needed) return take_needed_rows(*program_.is_needed);
     // Spare threads repeat the last row and store nothing, so that all reach every barrier.
     out_.line("const Index row = slot < rows ? slot : rows - 1;");
     if (!mapping_.is_streaming) load_weights();
@@ -100,7 +115,11 @@ class Generator {
     out_.line("let_next_kernel_start();");
     if (edges_) edges_->load();
     fill_stashes();
+    compute();
+    out_.block("if (slot < rows && Threads::member() == 0)", [&] { store(printer_, false); });
+  }
 
+  void compute() {
     if (std::ranges::count(branches_of(program_), true) > 0) {
       std::vector<int> stored;
       for (const Store& store : program_.stores) stored.push_back(store.value);
@@ -108,7 +127,26 @@ class Generator {
     } else {
       run_stages();
     }
-    out_.block("if (slot < rows && Threads::member() == 0)", [&] { store(printer_, false); });
+  }
+
+  /// Of pointwise work. It skips a run unless `condition` holds in one of its lanes.
+  void take_needed_rows(int condition) {
+    out_.line("wait_for_previous_kernel();");
+    out_.line("let_next_kernel_start();");
+    out_.line("const i64 stride = i64(gridDim.x - {}) * {};", remainder_ ? 1 : 0, mapping_.slots());
+    out_.block("for (i64 turn = slot; turn < rows; turn += stride)", [&] {
+      out_.line("const Index row = turn;");
+      for (int i : closure(program_, {condition}, [](int) { return false; })) {
+        printer_.declare(i);
+        printer_.assign(i);
+        known_[i] = true;
+      }
+      out_.line("bool is_needed = false;");
+      printer_.for_lanes(true, [&] { out_.line("is_needed |= {};", printer_.value(condition)); });
+      out_.line("if (!is_needed) continue;");
+      compute();
+      store(printer_, false);
+    });
   }
 
   void run_stages() {

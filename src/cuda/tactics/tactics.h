@@ -38,13 +38,13 @@ extern const Tactic kChain, kLongerChain;
 extern const Tactic kAttention, kViewedAttention;
 extern const Tactic kAttentionProducts;  ///< For wide heads: a softmax between two library calls.
 extern const Tactic kForeign;            ///< A user's Triton kernel.
-extern const Tactic kCublasLt;
+extern const Tactic kCublasLt, kCublasLtFp8;
 extern const Tactic kCudnn;
 /// A recurrent layer: as a loop of cuBLASLt's products, and as one kernel that keeps its weights.
 extern const Tactic kStepwise, kRecurrent;
 /// A Fourier transform: by cuFFT, by our kernels, and by those with the work on the result's parts.
 extern const Tactic kCufft, kStockham, kStockhamWithParts;
-extern const Tactic kScan, kSort, kSearch, kBag, kScatter;
+extern const Tactic kScan, kCompact, kSort, kSearch, kBag, kScatter;
 extern const Tactic kNms, kRoiAlign;
 extern const Tactic kRouted;  ///< The product of a mixture of experts.
 

@@ -113,21 +113,55 @@ CUPOLA_DEVICE void max(T* to, const Wide<T> (&values)[N]) {
 
 }  // namespace atomic
 
-/// `order` sorts the updates by their `positions`, of which a negative one is out of range. The
-/// thread of an element's first update applies them all.
-template <class T, class Combine>
-CUPOLA_DEVICE void scatter_in_order(const i64* positions, const i64* order, const T* updates, T* to,
-                                    i32* fault, i64 count, Combine combine) {
-  i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+/// Many updates that are added to a few integers, as a histogram's are. A block sums its share in
+/// shared memory first. `update` is a printed functor that adds one to its `out0`.
+template <class C, class Update>
+CUPOLA_DEVICE void tally(Update update, i64 count) {
+  __shared__ i32 sums[C::kPlaces];
+  for (int i = threadIdx.x; i < C::kPlaces; i += C::kThreads) sums[i] = 0;
+  __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (i >= count) return;
+
+  i32* const to = update.out0;
+  update.out0 = sums;
+#pragma unroll 4
+  for (i64 i = blockIdx.x * C::kThreads + threadIdx.x; i < count; i += gridDim.x * C::kThreads) {
+    update(i);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < C::kPlaces; i += C::kThreads) {
+    if (sums[i] != 0) atomicAdd(to + i, sums[i]);
+  }
+}
+
+/// Applies `updates`, [outer, count, inner], to `to`, [outer, places, inner]. `order` sorts the
+/// `count` by their `positions`, of which a negative one is out of range. The thread of an
+/// element's first update applies them all. It has a run of C::kWidth, and `inner` counts those.
+template <class C, class T, class Index, class Combine>
+CUPOLA_DEVICE void scatter_in_order(const i64* positions, const i64* order, const T* updates, T* to,
+                                    i32* fault, Index outer, Index count, Index places, Index inner,
+                                    Combine combine) {
+  const Index thread = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (thread >= outer * count * inner) return;
+  const Index line = quotient(thread, inner), run = thread - line * inner;
+  const Index slab = quotient(line, count);
+  Index i = line - slab * count;
   const i64 position = positions[order[i]];
   if (position < 0) *fault = 1;
   if (position < 0 || (i > 0 && positions[order[i - 1]] == position)) return;
-  Wide<T> element = widen(to[position]);
+
+  to += ((i64(slab) * places + position) * inner + run) * C::kWidth;
+  Wide<T> elements[C::kWidth];
+  load_widened(elements, to, true);
   for (; i < count && positions[order[i]] == position; ++i) {
-    element = combine(element, widen(updates[order[i]]));
+    const Run<T, C::kWidth> next =
+        load_run<C::kWidth>(updates + ((i64(slab) * count + order[i]) * inner + run) * C::kWidth);
+    CUPOLA_UNROLL for (int lane = 0; lane < C::kWidth; ++lane) {
+      elements[lane] = combine(elements[lane], widen(next.at[lane]));
+    }
   }
-  to[position] = narrow<T>(element);
+  store_run(to, elements);
 }

@@ -62,7 +62,7 @@ void add_splits(const Problem& problem, const Program& program, std::vector<Prop
   if (is_in_pieces && is_slow()) lost = std::max(lost, 0.) + roofline(problem);
   if (around[1] < 2 * kShortestPart || lost < 0.5 * kLaunchMicroseconds) return;
 
-  const auto reductions = std::ranges::count(problem.region.graph.nodes, Op::reduce, &Node::op);
+  const auto reductions = std::ranges::count_if(problem.region.graph.nodes, is_head);
   if (around[2] > 1 && reductions > 1) {
     // A norm whose rows lie side by side reads them once more for each reduction, split or not.
     const double again = 0.5 * static_cast<double>(reductions) * roofline(problem);
@@ -77,6 +77,18 @@ void add_splits(const Problem& problem, const Program& program, std::vector<Prop
                                     std::clamp<int64_t>(wanted, 2, around[1] / kShortestPart))}};
     if (config != unsplit.back().config) unsplit.push_back({config, estimate *= 1.05});
   }
+}
+
+/// Whether the region is a product of floats with few rows or columns, and a long sum.
+bool is_long_and_narrow(const Problem& problem) {
+  constexpr int64_t kLeastDepth = 8192, kMostLines = 4;
+  const std::optional<Value> matmul = problem.region.anchor(Op::matmul);
+  if (!matmul) return false;
+  const Graph& graph = problem.region.graph;
+  const Type& left = graph[graph[*matmul].operands[0]].type;
+  const Ints result = evaluate(graph[*matmul].type.shape, problem.usual);
+  return !is_narrow(left.dtype) && left.shape.back().evaluate(problem.usual) >= kLeastDepth &&
+         std::min(result.back(), result.end()[-2]) <= kMostLines;
 }
 
 std::vector<Proposal> propose_mappings(const Problem& problem, const Program& program) {
@@ -101,7 +113,9 @@ std::vector<Proposal> propose(const Problem& problem) {
   Emitter scratch(backend(), problem);
   const Program program = lower(arrange(problem.region, scratch).graph);
   std::vector<Proposal> proposals = propose_mappings(problem, program);
-  if (problem.region.anchors().empty()) add_splits(problem, program, proposals);
+  if (problem.region.anchors().empty() || is_long_and_narrow(problem)) {
+    add_splits(problem, program, proposals);
+  }
   return proposals;
 }
 

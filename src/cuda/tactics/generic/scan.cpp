@@ -1,33 +1,23 @@
-// A scan as the kernel of generic/scan.cuh: once, or for a few long lines, on their parts and again
-// on the parts' totals.
+// A scan as the kernel of generic/scan.cuh. A few long lines are cut into parts, each of which
+// starts from the total of those before it.
+
+#include "cuda/tactics/generic/scan.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "base/check.h"
-#include "cuda/jit/kernel.h"
-#include "cuda/jit/printer.h"
+#include "cuda/jit/parts.h"
 #include "cuda/tactics/common/cost.h"
 #include "cuda/tactics/tactics.h"
-#include "plan/emitter.h"
 
 namespace cupola::cuda {
 namespace {
 
 /// The elements that a member takes at a step.
 constexpr int kItems = 16;
-constexpr int64_t kPart = 2048;
+constexpr int64_t kPart = 4096;
 /// A guess at what a team takes for each kItems a member.
 constexpr double kStepMicroseconds = 1.5;
-
-constexpr std::string_view kSource = R"(#include "generic/scan.cuh"
-
-extern "C" __global__ void __launch_bounds__({threads})
-kernel(const {type}* from, {type}* to, i64 lines, i64 length, i64 inner) {{
-  scan<Teams<{threads}, {team}, {stride}>, {runs}, {width}, {type}, op::{combine}>(
-      from, to, lines, length, inner, {identity});
-}}
-)";
 
 /// The threads that share a line of [outer, length, inner].
 int team_for(const Ints& axes, const Target& target) {
@@ -48,56 +38,62 @@ int width_for(const Shape& axes, DType dtype) {
   return width;
 }
 
-void emit_scan(Value scan, const Problem& problem, Emitter& emitter) {
+/// In parts, if their running `totals` are given.
+Operand emit_scan(Value scan, std::optional<Operand> totals, const Problem& problem,
+                  Emitter& emitter) {
   const Node& node = emitter.graph()[scan];
   const DType dtype = node.type.dtype;
   const Op combine = parse_op(node.text("combine"));
   const Shape axes = around_axis(node.type.shape, node.integer("axis"));
-  const Expr lines = axes[0] * axes[2];
-  const int team = team_for(evaluate(axes, problem.usual), problem.target);
+  const Shape taken =
+      totals ? Shape{axes[0] * ceil_div(axes[1], kPart), min(axes[1], kPart), axes[2]} : axes;
+  const Expr lines = taken[0] * taken[2];
+  const int team = team_for(evaluate(taken, problem.usual), problem.target);
   const int threads = std::max(team, 256), slots = threads / team;
   const int width = width_for(axes, dtype);
-  const int64_t longest = std::min<int64_t>(axes[1].range().max, INT32_MAX);
+  const int64_t longest = std::min<int64_t>(taken[1].range().max, INT32_MAX);
   const int64_t runs =
       std::clamp<int64_t>(ceil_div(longest, team * width).value(), 1, kItems / width);
 
-  using fmt::arg;
-  emitter.add(to_step(
-      {.source = fmt::format(kSource, arg("threads", threads), arg("team", team),
-                             arg("stride", axes[2] == 1 ? 1 : slots), arg("runs", runs),
-                             arg("width", width), arg("type", dtype), arg("combine", combine),
-                             arg("identity", literal_text(identity(combine, dtype), dtype))),
-       .operands = {emitter.dense(node.operands[0]), emitter.result(scan)},
-       .sizes = {lines, axes[1], axes[2]},
-       .grid = {ceil_div(lines, slots), 1, 1},
-       .threads = threads},
-      emitter.sources()));
+  Builder& b = emitter.builder();
+  const Part operand = lower_factor(emitter, b.transpose(b.reshape(node.operands[0], axes)), width);
+
+  Instantiation text(emitter);
+  text.include("generic/scan.cuh");
+  text.config(dtype,
+              {Constant::type("Team", fmt::format("Teams<{}, {}, {}>", threads, team,
+                                                  axes[2] == 1 ? 1 : slots)),
+               {"kRuns", runs},
+               {"kWidth", width},
+               {"kPart", totals ? kPart : 0}},
+              {});
+  const std::string from = print_factor(text, "Operand", operand, {.may_copy = false});
+  const Operand result = emitter.result(scan);
+  const std::vector<std::string> arguments{
+      from,
+      text.pointer("Config::Element", result),
+      totals ? text.pointer("const Wide<Config::Element>", *totals) : "nullptr",
+      text.size(lines),
+      text.size(axes[1]),
+      text.size(axes[2]),
+      literal_text(identity(combine, dtype), dtype)};
+  Writer& out = text.out();
+  std::move(text).launch(ceil_div(lines, slots), {.threads = threads, .shared_bytes = 0}, [&] {
+    out.line("scan<Config, op::{}>({});", combine, fmt::join(arguments, ", "));
+  });
+  return result;
 }
 
-/// Leaves it to the emitter to combine each part with the total of those before it.
-void emit_in_parts(Value scan, const Problem& problem, Emitter& emitter) {
+/// The padding goes only into the total of a line's last part, which nothing reads.
+Operand totals_of_parts(const Node& scan, const Problem& problem, Emitter& emitter) {
   Builder& b = emitter.builder();
-  const Node& node = b[scan];
-  const Shape axes = around_axis(node.type.shape, node.integer("axis"));
+  const Shape axes = around_axis(scan.type.shape, scan.integer("axis"));
   const Expr parts = ceil_div(axes[1], kPart);
-  const Shape padded{axes[0], parts * kPart, axes[2]}, cut{axes[0], parts, kPart, axes[2]};
-  const auto scanned = [&](Value x, int64_t axis) {
-    const Value result = b.add(Op::scan, {x}, {{"axis", axis}, {"combine", node.text("combine")}});
-    emit_scan(result, problem, emitter);
-    return result;
-  };
-
-  const Value x = b.reshape(b.cast(node.operands[0], compute_type(node.type.dtype)), axes);
-  const Value within = scanned(b.reshape(b.pad(x, padded), cut), 2);
-  const Value totals = scanned(b.slice(within, 2, kPart - 1, 1), 1);
-  const Value before = b.add(Op::pad, {totals}, {{"low", Shape{0, 1, 0, 0}}}, b.type(totals));
-  const Value part = b.add(Op::iota, {}, {{"axis", int64_t{1}}}, {DType::i64, cut});
-  const Value whole =
-      b.add(Op::where,
-            {b.cast(part, DType::boolean),
-             b.add(parse_op(node.text("combine")), {b.broadcast(before, cut), within}), within});
-  const Value unpadded = b.slice(b.reshape(whole, padded), 1, 0, axes[1]);
-  emitter.replace(scan, b.cast(b.reshape(unpadded, node.type.shape), node.type.dtype));
+  const DType wide = compute_type(scan.type.dtype);
+  const Value x = b.reshape(b.cast(scan.operands[0], wide), axes);
+  const Value padded = b.pad(x, {axes[0], parts * kPart, axes[2]});
+  return running_totals(b.reshape(padded, {axes[0], parts, kPart, axes[2]}),
+                        parse_op(scan.text("combine")), wide, problem, emitter);
 }
 
 std::vector<Proposal> propose(const Problem& problem) {
@@ -109,18 +105,37 @@ std::vector<Proposal> propose(const Problem& problem) {
   const double walk = static_cast<double>(steps) * kStepMicroseconds;
   std::vector<Proposal> proposals{
       {{{"in_parts", false}}, kLaunchMicroseconds + std::max(1.3 * roofline(problem), walk)}};
-  if (axes[1] > 4 * kPart) {
-    proposals.push_back({{{"in_parts", true}}, 5 * kLaunchMicroseconds + 5 * roofline(problem)});
+  if (axes[1] > 2 * kPart) {
+    proposals.push_back({{{"in_parts", true}}, 3 * kLaunchMicroseconds + 1.6 * roofline(problem)});
   }
   return proposals;
 }
 
 void build(const Problem& problem, const Json& config, Emitter& emitter) {
-  const auto emit = config.at("in_parts").get<bool>() ? emit_in_parts : emit_scan;
-  emit(problem.region.anchors()[0], problem, emitter);
+  const Value scan = problem.region.anchors()[0];
+  store_if_transposed(problem.region.graph[scan].operands[0], emitter);
+  std::optional<Operand> totals;
+  if (config.at("in_parts")) totals = totals_of_parts(problem.region.graph[scan], problem, emitter);
+  emit_scan(scan, totals, problem, emitter);
 }
 
 }  // namespace
+
+void store_if_transposed(Value operand, Emitter& emitter) {
+  const Graph work = emitter.remainder({operand}).graph;
+  if (std::ranges::count(work.nodes, Op::permute, &Node::op) > 0) emitter.dense(operand);
+}
+
+Operand running_totals(Value parts, Op combine, DType dtype, const Problem& problem,
+                       Emitter& emitter) {
+  Builder& b = emitter.builder();
+  const std::string name(format_as(combine));
+  const Value totals = b.add(Op::reduce, {parts}, {{"axes", Shape{2}}, {"combine", name}});
+  emitter.dense(totals);
+  const Value scan =
+      b.add(Op::scan, {b.cast(totals, dtype)}, {{"axis", int64_t{1}}, {"combine", name}});
+  return emit_scan(scan, std::nullopt, problem, emitter);
+}
 
 const Tactic kScan{"scan", propose, build};
 

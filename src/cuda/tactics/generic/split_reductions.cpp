@@ -62,10 +62,35 @@ Value in_two_stages(const Node& reduce, int64_t parts, const Bindings& usual, Em
   return b.reduce(combine, b.reshape(partial, shape), axes);
 }
 
+/// A matmul as the sum of [..., depth, rows, columns] over its depth. Its rows and columns then lie
+/// side by side, as suits a factor that is contiguous along them.
+Value as_reduction(const Node& matmul, Builder& b) {
+  const int64_t rank = matmul.type.rank();
+  Shape shape = matmul.type.shape;
+  shape.insert(shape.end() - 2, b.shape(matmul.operands[0]).back());
+  const auto spread = [&](Value factor, int64_t repeated_axis) {
+    const Value wide = b.cast(b.transpose(factor), compute_type(matmul.type.dtype));
+    Shape own = b.shape(wide);
+    own.insert(own.begin(), rank - own.size(), 1);
+    own.insert(own.begin() + repeated_axis, 1);
+    return b.broadcast(b.reshape(wide, own), shape);
+  };
+  const Value terms =
+      b.add(Op::mul, {spread(matmul.operands[0], rank), spread(matmul.operands[1], rank - 1)});
+  return b.reduce(Op::add, terms, {rank - 2});
+}
+
 }  // namespace
 
 Ints around_split(const Problem& problem) {
   const Graph& graph = problem.region.graph;
+  if (const std::optional<Value> matmul = problem.region.anchor(Op::matmul)) {
+    const std::span<const Expr> shape = graph[*matmul].type.shape;
+    return evaluate(
+        Shape{element_count(shape.first(shape.size() - 2)),
+              graph[graph[*matmul].operands[0]].type.shape.back(), element_count(shape.last(2))},
+        problem.usual);
+  }
   const Node& reduce = *std::ranges::find(graph.nodes, Op::reduce, &Node::op);
   const Shape& shape = graph[reduce.operands[0]].type.shape;
   const auto [first, end] = longest_stretch(shape, reduce.ints("axes"), problem.usual);
@@ -78,6 +103,14 @@ Ints around_split(const Problem& problem) {
 
 void split_reductions(const Problem& problem, int64_t parts, Emitter& emitter) {
   const Graph& region = problem.region.graph;
+  if (const std::optional<Value> matmul = problem.region.anchor(Op::matmul)) {
+    Builder& b = emitter.builder();
+    const auto& [dtype, shape] = region[*matmul].type;
+    const Value sums =
+        in_two_stages(b[as_reduction(region[*matmul], b)], parts, problem.usual, emitter);
+    emitter.dense(sums);
+    return emitter.replace(*matmul, b.cast(b.reshape(sums, shape), dtype));
+  }
   Value total = -1;
   for (Value value = 0; value < region.size(); ++value) {
     if (region[value].op != Op::reduce) continue;

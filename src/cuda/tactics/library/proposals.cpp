@@ -29,12 +29,13 @@ Step estimate_generic(const Graph& graph, const Problem& problem, Sources& /*sou
   return step;
 }
 
-/// However small a product is, the libraries' large tiles walk its whole depth.
+/// However small a product is, the libraries' large tiles walk its depth. They split a long one.
 double latency(const Problem& problem) {
+  constexpr int64_t kLongestWalk = 1 << 15;
   const Graph& graph = problem.region.graph;
   const Node& anchor = graph[problem.region.anchors()[0]];
   const Expr depth = flop_count(graph, anchor) / (anchor.type.elements() * 2);
-  return 1.5 + 0.0017 * static_cast<double>(depth.evaluate(problem.usual));
+  return 1.5 + 0.0017 * static_cast<double>(min(depth, kLongestWalk).evaluate(problem.usual));
 }
 
 struct DryRun {
