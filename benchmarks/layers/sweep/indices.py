@@ -113,7 +113,7 @@ def compaction(d: Draw) -> Layer:
         "nonzero": lambda x: (x > level).nonzero(),
         "masked_select": lambda x: x.masked_select(x > level),
         "rows": lambda x: x[x[:, 0] > level],
-        "unique": lambda x: (x * 64).long().unique(),
+        "unique": lambda x: torch.unique((x * 64).long()),
         "histc": lambda x: x.float().histc(64, -4, 4),
     }
     return case(d.named(picks), x)

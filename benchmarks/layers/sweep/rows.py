@@ -42,7 +42,8 @@ def masking(d: Draw) -> Layer:
 def integers(d: Draw) -> Layer:
     dtype, shape = d.one(torch.uint8, torch.int32, torch.int64), d.rows().shape
     functions = (torch.floor_divide, torch.remainder, torch.bitwise_xor, torch.true_divide)
-    return case(d.one(*functions), ids(250, *shape).to(dtype), ids(9, *shape).to(dtype) + 1)
+    function: Any = d.one(*functions)
+    return case(function, ids(250, *shape).to(dtype), ids(9, *shape).to(dtype) + 1)
 
 
 @family
