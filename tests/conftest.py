@@ -54,6 +54,12 @@ def _cache_folder(tmp_path_factory):
         yield
 
 
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture is made before `_seed` runs, and would draw what the last test left."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
