@@ -17,6 +17,9 @@ std::vector<bool> worth_storing(const Graph& graph) {
   for (Value value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
     if (!constants[value]) continue;
+    // Most of a scatter into a blank is never read.
+    const auto is_scatter = [](const Node& each) { return each.op == Op::scatter; };
+    if (graph[look_through(graph, value, is_scatter)].is_blank()) continue;
     if (category(node.op) != Category::view) {
       worth[value] = category(node.op) != Category::leaf || node.op == Op::weight;
       continue;

@@ -1,5 +1,6 @@
 """Scatters: how their updates are spread over threads, kept in order and summed."""
 
+import io
 import random
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from support.harness import Function, Parts, assert_matches, build, check
 from torch import nn
 from torch.export import Dim
+
+import cupola
 
 
 @pytest.mark.parametrize(("width", "lanes"), [(64, 8), (10, 2), (197, 0)])
@@ -135,3 +138,15 @@ def test_many_columns_are_filled_in_one_pass(device):
     inputs = [torch.randn(1100, 1001), torch.randint(-1001, 1001, [700]), torch.tensor(-2.5)]
     compiled = check(fill, inputs, device, torch.half, exact=True)
     assert all(k.bytes < 10_000 for k in compiled.report.kernels if "scatter" in k.ops)
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+def test_few_updates_at_fixed_places_store_no_copy_of_their_base(include_self, device):
+    def forward(m, y):
+        ones = y.new_ones(8192, 256)
+        return ones.index_reduce(0, m.rows, y, "prod", include_self=include_self)
+
+    model = Parts(forward, rows=nn.Buffer(torch.arange(0, 8192, 90)))
+    compiled = check(model, [torch.randn(92, 256)], device, torch.half, exact=True)
+    cupola.save(compiled, file := io.BytesIO())
+    assert len(file.getvalue()) < 8192 * 256
