@@ -1,5 +1,7 @@
 """Depthwise blocks of eight-bit integers, which every candidate must get exactly."""
 
+import copy
+
 import pytest
 import torch
 from support.harness import Parts, build, relative_error
@@ -77,6 +79,17 @@ def test_pt2e_blocks_are_fused(target, mobile):
 @pytest.mark.gpu
 def test_pt2e_blocks_are_right(mobile):
     model, x = mobile
-    expected = build(model, [x])(x)
-    assert relative_error(expected, model(x)) < 0.03
-    assert relative_error(build(model.to("cuda"), [x.cuda()])(x.cuda()), expected) < 1e-6
+    expected = model(x)
+    compiled = build(copy.deepcopy(model).to("cuda"), [x.cuda()])
+    assert relative_error(compiled(x.cuda()), expected) < 0.03
+
+
+@pytest.mark.gpu
+def test_pt2e_blocks_with_exact_scales_agree_with_the_cpu():
+    pytest.importorskip("torchao")
+    model, x = mobile_network(exact=True)
+    on_cpu = build(model, [x])
+    on_gpu = build(model.to("cuda"), [x.cuda()])
+    assert tactics(on_gpu).count("inverted_residual") == 4
+    for each in [x, *torch.randn(20, *x.shape)]:
+        assert relative_error(on_gpu(each.cuda()), on_cpu(each)) < 1e-6

@@ -44,8 +44,20 @@ def depthwise_block(seed):
     return _in_turn(layers, draw, shape, residual=residual)
 
 
-def mobile_network():
-    """The start of MobileNetV2, and its input, as PT2E quantises them."""
+def _with_coarse_scale(calculate):
+    def coarse():
+        scale, zero = calculate()
+        return scale.log2().ceil().exp2(), zero
+
+    return coarse
+
+
+def mobile_network(*, exact=False):
+    """The start of MobileNetV2, and its input, as PT2E quantises them.
+
+    A GPU scales a sum and adds the bias in one rounding, and the CPU in two, so now and then they
+    quantise a near tie differently. With `exact` the scales are powers of two, and they cannot.
+    """
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
     from torchvision.models import mobilenet_v2
@@ -59,4 +71,7 @@ def mobile_network():
     program = torch.export.export(model.eval(), (x,), strict=True)  # The quantiser needs that.
     observed = prepare_pt2e(program.module(), quantizer)
     observed(x)
+    for part in observed.modules():
+        if exact and hasattr(part, "calculate_qparams"):
+            part.calculate_qparams = _with_coarse_scale(part.calculate_qparams)
     return convert_pt2e(observed), x
