@@ -202,11 +202,44 @@ def test_the_chosen_weights_are_never_copied(target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_tiling_for_many_rows_is_right(seed, tried):
+    """Blocks take several tiles each. The weights lie either way round, or are computed."""
     rng = random.Random(seed)
-    count, rows = rng.randint(2, 9), rng.randint(1500, 3000)
-    columns, depth = rng.choice([200, 512, 776]), rng.choice([72, 512, 1000])
-    inputs = [torch.randn(rows, depth), torch.randn(count, columns, depth), skewed(rows, count)]
-    check(picked, inputs, "cuda", [torch.bfloat16, torch.half][seed % 2], optimization_level=4)
+    count, rows = rng.randint(2, 9), rng.randint(6000, 9000)
+    columns, depth = [200, 264, 136, 520, 520, 263][seed], rng.choice([40, 72, 136])
+    stack = torch.randn(count, columns, depth)
+    form = ["plain", "turned", "negated", "plain", "turned", "plain"][seed]
+
+    def product(x, stack, ids):
+        stack = {"plain": stack, "turned": stack.mT, "negated": -stack}[form]
+        return picked(x, stack, ids) + x[:, :1]
+
+    stack = stack.mT.contiguous() if form == "turned" else stack
+    inputs = [torch.randn(rows, depth), stack, skewed(rows, count)]
+    check(product, inputs, "cuda", [torch.bfloat16, torch.half][seed % 2], optimization_level=4)
     assert_all_right(tried())
+
+
+@pytest.mark.parametrize("usual", [4, 3000])
+def test_many_rows_with_an_id_out_of_range(device, usual):
+    model = experts(lambda model, x, ids: picked(x, model.stack, ids), 3, 264, 136)
+    model, dim = model.to(device, torch.float16), {0: Dim("rows", min=0, max=100_000)}
+
+    def inputs(rows):
+        return place((torch.randn(rows, 136), skewed(rows, 3)), device, torch.float16)
+
+    compiled = build(model, inputs(usual), dynamic_shapes=((dim, dim),))
+    for rows in (0, 5, 33, 3000):
+        assert_matches(compiled, model, inputs(rows))
+    x, ids = inputs(3000)
+    ids[77] = 3
+    if device == "cuda":
+        assert compiled(x, ids).isnan().any(1).nonzero().tolist() == [[77]]
+    with pytest.raises(cupola.InputError, match="out of range"):
+        compiled(x, ids)
+
+
+def test_more_experts_than_a_block_counts_at_once(device):
+    ids = torch.cat([torch.randint(9000, [200]), torch.tensor([0, 4095, 4096, 8999] * 20)])
+    check(picked, [torch.randn(280, 16), torch.randn(9000, 8, 16), ids], device, torch.half)

@@ -35,8 +35,8 @@ def grouped_mm(
     builder, (experts, _, columns) = out.builder, stack.shape
     if same(experts, 0):
         return out.full(0)
-    rows = builder.iota(x.shape[:1])
-    ids = builder.add("search", [ends.to(torch.int64), rows], torch.int64, right=1)
+    has_ended = ends.to(torch.int64) <= builder.iota([x.shape[0], 1])
+    ids = has_ended.to(torch.int32).reduce("add", [1]).reshape(x.shape[:1]).to(torch.int64)
     operands = [x, stack.reshape([experts, x.shape[1], columns]).transpose(), ids.min(experts - 1)]
     tf32 = x.dtype == torch.float32 and builder.tf32.matmul
     products = builder.add("routed", operands, tf32=int(tf32))

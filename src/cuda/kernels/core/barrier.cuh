@@ -76,6 +76,11 @@ struct Barrier {
         "r"(rank)
         : "memory");
   }
+  /// Once the cp.asyncs that this thread has started are in. It does not wait for that.
+  CUPOLA_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
   CUPOLA_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

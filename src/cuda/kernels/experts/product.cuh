@@ -116,7 +116,6 @@ class Sums {
   CUPOLA_DEVICE void store(const Epilogue& epilogue, const i64* listed, int count,
                            Index first_column, bool is_faulty) const {
     constexpr int kWidth = Epilogue::kWidth, kRuns = 2 * kColumns / kMmaColumns / kWidth;
-    const f32 not_a_number = __uint_as_float(0x7fc00000);
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
       const int place = top() + 8 * i + fragment_row();
@@ -136,7 +135,7 @@ class Sums {
 #pragma unroll
         for (int lane = 0; lane < kWidth; ++lane) {
           const int j = run * kWidth + lane;
-          sums[lane] = is_faulty ? not_a_number : at_[i / 2][j / 2].at[i % 2][j % 2];
+          sums[lane] = is_faulty ? not_a_number() : at_[i / 2][j / 2].at[i % 2][j % 2];
         }
         runs[run].finish(sums);
       }
@@ -150,11 +149,11 @@ class Sums {
   Accumulator at_[kRows / kMmaRows][kColumns / kMmaColumns] = {};
 };
 
-/// The work of one of `shares` times the tiles of columns.
-template <class Config, class Ids, class Input, class Weights, class Epilogue>
-CUPOLA_DEVICE void multiply(const Routing<Config, Ids>& routing, const Input& input,
-                            const Weights& weights, const Epilogue& epilogue, i32* fault, u32 tile,
-                            u32 shares, Trigger trigger) {
+/// The work of one `tile`. There may be more of those than the shares need.
+template <class Config, class Ids, class Weights, class Input, class Epilogue>
+CUPOLA_DEVICE void multiply(u32 tile, const Routing<Config, Ids>& routing, const Weights& weights,
+                            const Input& input, const Epilogue& epilogue, i32* fault,
+                            Trigger trigger) {
   using Index = typename Config::Index;
   constexpr int kChunk = kChunkElements<typename Config::Element>;
   constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kStep = Config::kStep;
@@ -162,16 +161,14 @@ CUPOLA_DEVICE void multiply(const Routing<Config, Ids>& routing, const Input& in
   constexpr Index kChunks = (Config::kDepth + kChunk - 1) / kChunk;
   auto& shared = dynamic_shared<typename Config::Shared>();
 
-  // Neighbouring blocks take neighbouring shares, which then find their weights in the L2 cache.
-  constexpr u32 kBand = 8, kTilesAcross = (Config::kWidth + kColumns - 1) / kColumns;
-  const u32 first = tile / (kBand * kTilesAcross) * kBand, band = min(kBand, shares - first);
-  const u32 in_band = tile - first * kTilesAcross;
-  const Index first_column = Index(in_band / band) * kColumns;
-
   wait_for_previous_kernel();
   trigger.reach(Trigger::kAfterWait);
-  const Share share = routing.take(first + in_band % band, shared.listed);
-  if (share.count <= 0) return;
+  const u32 shares = routing.shares();
+  if (tile >= shares * kSlicesOf<Config>) return;
+  const auto [slice, number] = cell_of<Config>(tile, shares);
+  const Index first_column = Index(slice) * kColumns;
+  const Share share = routing.take(number, shared.listed);
+  if (share.count == 0) return;
   __syncthreads();
   const Index expert = share.expert;
   const int count = share.count;

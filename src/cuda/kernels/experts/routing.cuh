@@ -6,15 +6,37 @@
 // The ids are a printed functor on [1, rows, 1]. All that are out of range count as one more
 // expert, whose number is Config::kExperts.
 
+#include "core/lanes.cuh"
 #include "core/pdl.cuh"
+#include "mma/scheduler.cuh"
 
 /// Up to this many rows, a warp sees every id at once, and no kernel has to sort them first.
 constexpr int kFewRows = 32;
 
-/// Part of the rows as they are sorted by expert. The `count` of an idle share is not positive.
+/// Part of the rows as they are sorted by expert. An idle share has a `count` of zero.
 struct Share {
   i64 expert, first, count;
 };
+
+/// What sort_rows() makes: the rows in the order of their experts, and a `count` of shares of them.
+struct Listing {
+  i64* rows;
+  Share* shares;
+  u32* count;
+};
+
+template <class Config>
+constexpr u32 kSlicesOf = (Config::kWidth + Config::kColumns - 1) / Config::kColumns;
+
+/// A tile's slice of the columns, and its share. Neighbouring tiles take neighbouring shares, which
+/// then find their weights in the L2 cache.
+template <class Config>
+CUPOLA_DEVICE Cell cell_of(u32 tile, u32 shares) {
+  return cell_at<8>(tile, {kSlicesOf<Config>, shares});
+}
+
+/// The result of an id that is out of range.
+CUPOLA_DEVICE f32 not_a_number() { return __uint_as_float(0x7fc00000); }
 
 template <class Config, class Ids>
 CUPOLA_DEVICE int expert_of(const Ids& ids, typename Config::Index row) {
@@ -23,57 +45,61 @@ CUPOLA_DEVICE int expert_of(const Ids& ids, typename Config::Index row) {
   return u64(id[0]) < Config::kExperts ? int(id[0]) : Config::kExperts;
 }
 
-/// The work of the block for one `expert`, which fills its parts of `sorted` and of `shares`.
-///
-/// Its shares start at `expert + earlier rows / tile_rows`. That leaves each expert room enough,
-/// and needs no sum over the others' tiles.
+/// The block calls f(row, expert) for each row.
+template <class Config, class Ids, class Index, class Function>
+CUPOLA_DEVICE void for_each_row(const Ids& ids, Index rows, Function f) {
+  constexpr int kAtOnce = 16;  // No load could pass the store before it.
+  for (Index top = threadIdx.x; top < rows; top += kAtOnce * Config::kThreads) {
+    const auto row = [&](int i) { return top + i * Config::kThreads; };
+    int experts[kAtOnce];
+    CUPOLA_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      experts[i] = expert_of<Config>(ids, min(row(i), rows - 1));
+    }
+    CUPOLA_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      if (row(i) < rows) f(row(i), experts[i]);
+    }
+  }
+}
+
+/// The work of the block for one `expert`, which fills its parts of the `listing`. It counts the
+/// rows of every expert up to its own, so no block waits for another.
 template <class Config, class Ids>
-CUPOLA_DEVICE void sort_rows(const Ids& ids, i64* sorted, Share* shares, int expert,
+CUPOLA_DEVICE void sort_rows(int expert, const Ids& ids, const Listing& listing,
                              typename Config::Index rows, typename Config::Index tile_rows) {
   using Index = typename Config::Index;
   using Count = Choose<sizeof(Index) == 4, u32, u64>;
-  __shared__ Count earlier, own, placed;
-  if (threadIdx.x == 0) earlier = own = placed = 0;
-  __syncthreads();
+  constexpr int kBins = Config::kExperts < 4096 ? Config::kExperts + 1 : 4096;
+  __shared__ Count bins[kBins], earlier_rows, earlier_shares, placed;
+  if (threadIdx.x == 0) earlier_rows = earlier_shares = placed = 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  Count less = 0, equal = 0;
-#pragma unroll 8
-  for (Index row = threadIdx.x; row < rows; row += Config::kThreads) {
-    const int other = expert_of<Config>(ids, row);
-    less += other < expert;
-    equal += other == expert;
+  for (int lowest = 0; lowest <= expert; lowest += kBins) {
+    for (int i = threadIdx.x; i < kBins; i += Config::kThreads) bins[i] = 0;
+    __syncthreads();
+    for_each_row<Config>(ids, rows, [&](Index, int other) {
+      if (u32(other - lowest) < kBins) atomicAdd(&bins[other - lowest], Count{1});
+    });
+    __syncthreads();
+    Count before = 0, shares = 0;
+    for (int i = threadIdx.x; i < min(expert - lowest, kBins); i += Config::kThreads)
+      before += bins[i], shares += (bins[i] + tile_rows - 1) / tile_rows;
+    before = sum_of_lanes<32>(before), shares = sum_of_lanes<32>(shares);
+    if (threadIdx.x % 32 == 0) atomicAdd(&earlier_rows, before), atomicAdd(&earlier_shares, shares);
   }
-#pragma unroll
-  for (int lanes = 16; lanes > 0; lanes /= 2) {
-    less += __shfl_xor_sync(~0u, less, lanes);
-    equal += __shfl_xor_sync(~0u, equal, lanes);
-  }
-  if (threadIdx.x % 32 == 0) atomicAdd(&earlier, less), atomicAdd(&own, equal);
   __syncthreads();
 
-  const Index first = earlier, count = own;
-  const Index tiles = (first + count) / tile_rows - first / tile_rows + 1;
-  for (Index tile = threadIdx.x; tile < tiles; tile += Config::kThreads) {
-    const Index taken = tile * tile_rows;
-    shares[expert + first / tile_rows + tile] = {expert, first + taken,
-                                                 min(tile_rows, count - taken)};
+  const Index first = earlier_rows, count = bins[expert % kBins];
+  const Index shares = (count + tile_rows - 1) / tile_rows;
+  for (Index i = threadIdx.x; i < shares; i += Config::kThreads) {
+    const Index taken = i * tile_rows;
+    listing.shares[earlier_shares + i] = {expert, first + taken, min(tile_rows, count - taken)};
   }
+  if (expert == Config::kExperts && threadIdx.x == 0) *listing.count = earlier_shares + shares;
   if (count == 0) return;
-  constexpr int kAtOnce = 8;  // No load could pass the store before it.
-  for (Index top = threadIdx.x; top < rows; top += kAtOnce * Config::kThreads) {
-    const auto row = [&](int i) { return top + i * Config::kThreads; };
-    bool is_own[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      is_own[i] = expert_of<Config>(ids, min(row(i), rows - 1)) == expert & row(i) < rows;
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (is_own[i]) sorted[first + atomicAdd(&placed, Count{1})] = row(i);
-    }
-  }
+  for_each_row<Config>(ids, rows, [&](Index row, int other) {
+    if (other == expert) listing.rows[first + atomicAdd(&placed, Count{1})] = row;
+  });
 }
 
 template <class Config, class Ids>
@@ -81,17 +107,18 @@ struct Routing {
   using Index = typename Config::Index;
 
   Ids ids;
-  const i64* sorted;
-  const Share* shares;
+  Listing listing;
   Index rows;
+
+  CUPOLA_DEVICE u32 shares() const { return rows <= kFewRows ? rows : *listing.count; }
 
   /// Lists the rows of the share `number` in `listed`, which a barrier must then publish. Whole
   /// warps must call this.
   CUPOLA_DEVICE Share take(Index number, i64* listed) const {
     if (rows <= kFewRows) return led_by(number, listed);
-    const Share share = shares[number];
+    const Share share = listing.shares[number];
     for (int i = threadIdx.x; i < share.count; i += Config::kThreads)
-      listed[i] = sorted[share.first + i];
+      listed[i] = listing.rows[share.first + i];
     return share;
   }
 

@@ -40,15 +40,34 @@ struct Ring {
   }
 };
 
-/// A copy policy says which lanes of a producer warp take part, and how they tell a barrier, with
-/// one arrival, that their part of a stage is in. With TMA one lane starts copies that count bytes.
+/// A copy policy says which threads of a producer take part, and how they tell a barrier that their
+/// part of a stage is in. With TMA one lane arrives, and starts copies that count bytes.
 struct TmaCopy {
+  static constexpr bool kTakesAllWarps = false;
+
   static CUPOLA_DEVICE bool takes_part() { return is_elected(); }
 
   template <class Function>
   static CUPOLA_DEVICE void fill(Barrier& full, u32 bytes, Function copy) {
     full.arrive_expecting(bytes);
     copy();
+  }
+};
+
+/// One producer has a whole warpgroup. All its threads start cp.asyncs, and the first may start
+/// copies by TMA too, which are the `bytes`.
+struct WarpgroupCopy {
+  static constexpr bool kTakesAllWarps = true;
+  static constexpr u32 kArrivals = kWarpgroupThreads + 1;
+
+  static CUPOLA_DEVICE bool takes_part() { return true; }
+  static CUPOLA_DEVICE bool is_first() { return threadIdx.x % kWarpgroupThreads == 0; }
+
+  template <class Function>
+  static CUPOLA_DEVICE void fill(Barrier& full, u32 bytes, Function copy) {
+    if (is_first()) full.arrive_expecting(bytes);
+    copy();
+    full.arrive_after_copies();
   }
 };
 
@@ -151,7 +170,8 @@ class Pipeline {
       if constexpr (kReallocates)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::kProducerRegisters));
       u32 own = kWarps;
-      if (Copy::takes_part()) (void)((warp_ == own++ && (producers(), true)) || ...);
+      if (Copy::takes_part())
+        (void)(((Copy::kTakesAllWarps || warp_ == own++) && (producers(), true)) || ...);
     }
   }
 
