@@ -120,6 +120,20 @@ def test_ranks_of_any_length(device, first, count, usual):
         assert_ranked(compiled(x), x, *(eval(each, {"n": n}) for each in (first, count)), True)
 
 
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize(("dtype", "length"), [("i32", 8200), ("i64", 4100), ("i64", 150_001)])
+def test_long_rows_of_integers_in_any_span(device, dtype, length, descending):
+    """Each span takes the radix sort another number of passes."""
+    compiled = Compiled(ranking(dtype, 2, length, 0, length, descending), device)
+    limits = torch.iinfo(DTYPES[dtype])
+    spans = [(5, 5), (-100, 155), (-100, 156), (limits.min, limits.min + 70_000)]
+    spans += [(limits.max - 1 - 2**bits, limits.max - 1) for bits in range(23, limits.bits, 8)]
+    for least, most in [*spans, (limits.min, limits.max - 1)]:
+        x = torch.randint(least, most + 1, (2, length), dtype=DTYPES[dtype])
+        x[0, 0], x[1, -1] = most, least
+        assert_ranked(compiled(x), x, 0, length, descending)
+
+
 @pytest.mark.gpu
 def test_every_candidate_agrees(tried):
     for problem in [(300, 3000, 0, 3000), (600, 9000, 0, 20), (3, 40_000, 20_000, 1)]:

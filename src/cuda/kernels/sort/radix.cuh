@@ -3,14 +3,58 @@
 // A radix sort of long rows, from the last digit to the first. For each digit, one kernel counts it
 // in each tile, another sums those counts along the row, and a third moves the tiles' keys. No
 // block waits for another.
+//
+// Integers seldom use all their digits. With Config::kHasSpan they are sorted by their distance
+// from the least, and the passes that this leaves with nothing to do are skipped.
 
 #include "sort/keys.cuh"
 
 constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
 
+/// The least and the greatest of some radixes.
+struct alignas(16) Span {
+  u64 least = ~u64{0}, most = 0;
+
+  CUPOLA_DEVICE void join(const Span& other) {
+    least = min(least, other.least), most = max(most, other.most);
+  }
+  /// With those of the warp's other lanes.
+  CUPOLA_DEVICE void join_lanes() {
+#pragma unroll
+    for (int apart = 1; apart < 32; apart *= 2) {
+      join({__shfl_xor_sync(~0u, least, apart), __shfl_xor_sync(~0u, most, apart)});
+    }
+  }
+};
+
+/// Each block of 1,024 leaves in `spans` that of its share of `count` keys, or of as many spans.
+template <class C, class T>
+CUPOLA_DEVICE void find_span(const T* items, i64 count, Span* spans) {
+  __shared__ u64 least[32], most[32];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Span own;
+#pragma unroll 8
+  for (i64 i = blockIdx.x * 1024 + threadIdx.x; i < count; i += gridDim.x * 1024) {
+    if constexpr (is_same<T, Span>) {
+      own.join(items[i]);
+    } else {
+      const u64 radix = OrderOf<C>::radix_of(items[i]);
+      own.join({radix, radix});
+    }
+  }
+  own.join_lanes();
+  if (lane() == 0) least[threadIdx.x / 32] = own.least, most[threadIdx.x / 32] = own.most;
+  __syncthreads();
+  own = {least[lane()], most[lane()]};
+  own.join_lanes();
+  if (threadIdx.x == 0) spans[blockIdx.x] = own;
+}
+
 /// One digit's pass over rows that are cut into tiles, a block for each.
 template <class C>
 struct RadixPass {
+  using T = typename C::Element;
   using Position = typename C::Position;
   static constexpr int kTile = C::kTile;
 
@@ -19,6 +63,25 @@ struct RadixPass {
   Position* counts;
   i64 length;
   int shift;
+  const Span* span;
+  const T* unsorted;
+  typename OrderOf<C>::Radix least = 0;
+
+  /// Waits for the previous kernel, and says whether there is anything to do. It is the first
+  /// passes that are skipped, so the last always writes the result.
+  CUPOLA_DEVICE bool start_work() {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if constexpr (C::kHasSpan) {
+      const auto [from, to] = *span;
+      least = from;
+      shift -= (__clzll((to - from) | 1) - (64 - OrderOf<C>::kBits)) / kDigitBits * kDigitBits;
+    }
+    return shift >= 0;
+  }
+  CUPOLA_DEVICE bool is_first() const { return C::kHasSpan && shift == 0; }
+  /// What it sorts, given what the pass before it was to write.
+  CUPOLA_DEVICE const T* keys(const T* moved) const { return is_first() ? unsorted : moved; }
 
   CUPOLA_DEVICE u32 tiles() const { return (length + kTile - 1) / kTile; }
   CUPOLA_DEVICE i64 row() const { return blockIdx.x / tiles(); }
@@ -28,20 +91,19 @@ struct RadixPass {
   CUPOLA_DEVICE Position* line(i64 row, u32 tile) const {
     return counts + (row * (tiles() + 1) + tile) * kDigits;
   }
-  CUPOLA_DEVICE u32 digit_of(typename C::Element key) const {
-    return OrderOf<C>::radix_of(key) >> shift & (kDigits - 1);
+  CUPOLA_DEVICE u32 digit_of(T key) const {
+    return (OrderOf<C>::radix_of(key) - least) >> shift & (kDigits - 1);
   }
 };
 
 template <class C>
-CUPOLA_DEVICE void count_digits(const typename C::Element* keys, const RadixPass<C>& pass) {
+CUPOLA_DEVICE void count_digits(const typename C::Element* keys, RadixPass<C> pass) {
   __shared__ u32 counts[kDigits];
   if (threadIdx.x < kDigits) counts[threadIdx.x] = 0;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (!pass.start_work()) return;
   typename C::Element own[C::kItems];
   const u32 size = pass.size();
-  KeyTile<C>::load(own, keys + pass.row() * pass.length + pass.start(), size);
+  KeyTile<C>::load(own, pass.keys(keys) + pass.row() * pass.length + pass.start(), size);
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < C::kItems; ++i) {
@@ -54,7 +116,7 @@ CUPOLA_DEVICE void count_digits(const typename C::Element* keys, const RadixPass
 /// A block of 1,024 takes `Own` of a row's digits. Each thread has one of them in a stretch of the
 /// tiles.
 template <int Own, class C>
-CUPOLA_DEVICE void sum_counts(const RadixPass<C>& pass) {
+CUPOLA_DEVICE void sum_counts(RadixPass<C> pass) {
   using Position = typename C::Position;
   constexpr int kStretches = 1024 / Own, kBlocks = kDigits / Own;
   __shared__ Position sums[32][Own];
@@ -62,8 +124,7 @@ CUPOLA_DEVICE void sum_counts(const RadixPass<C>& pass) {
       pass.line(blockIdx.x / kBlocks, 0) + blockIdx.x % kBlocks * Own + threadIdx.x % Own;
   const u32 tiles = pass.tiles(), each = (tiles + kStretches - 1) / kStretches;
   const u32 begin = min(threadIdx.x / Own * each, tiles), end = min(begin + each, tiles);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (!pass.start_work()) return;
 
   Position own = 0;
 #pragma unroll 8
@@ -126,7 +187,7 @@ CUPOLA_DEVICE N sum_before(N x, N (&warps)[kDigits / 32]) {
 /// are wanted, the keys' positions go along. Config says whether an earlier pass has `carried`
 /// them, and whether they are `moved` for a later one.
 template <class C>
-CUPOLA_DEVICE void move_keys(const Sorting<C>& s, const RadixPass<C>& pass,
+CUPOLA_DEVICE void move_keys(const Sorting<C>& s, RadixPass<C> pass,
                              const typename C::Position* carried, typename C::Position* moved) {
   using Position = typename C::Position;
   using Tile = KeyTile<C>;
@@ -137,11 +198,10 @@ CUPOLA_DEVICE void move_keys(const Sorting<C>& s, const RadixPass<C>& pass,
   for (int i = 0; i < kDigits; i += 32) counts[i + lane()] = 0;
   const i64 row = pass.row(), start = row * s.length + pass.start();
   const u32 size = pass.size();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (!pass.start_work()) return;
 
   typename C::Element keys[C::kItems];
-  Tile::load(keys, s.keys + start, size);
+  Tile::load(keys, pass.keys(s.keys) + start, size);
   Position earlier = 0, in_row = 0;  // How often the digit threadIdx.x occurs.
   if (threadIdx.x < kDigits && pass.tiles() > C::kFewTiles) {
     earlier = pass.line(row, pass.tile())[threadIdx.x];
@@ -193,7 +253,12 @@ CUPOLA_DEVICE void move_keys(const Sorting<C>& s, const RadixPass<C>& pass,
     shared.keys[slots[i]] = keys[i];
   }
   Position positions[C::kItems];
-  if constexpr (C::kCarried) Tile::load(positions, carried + start, size);
+  if (C::kCarried && !pass.is_first()) {
+    Tile::load(positions, carried + start, size);
+  } else {
+#pragma unroll
+    for (int i = 0; i < C::kItems; ++i) positions[i] = pass.start() + Tile::place(i);
+  }
   __syncthreads();
 
   Position columns[C::kItems] = {};
@@ -211,9 +276,7 @@ CUPOLA_DEVICE void move_keys(const Sorting<C>& s, const RadixPass<C>& pass,
     auto& sorted = late(shared).positions;
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < C::kItems; ++i) {
-      sorted[slots[i]] = C::kCarried ? positions[i] : Position(pass.start()) + Tile::place(i);
-    }
+    for (int i = 0; i < C::kItems; ++i) sorted[slots[i]] = positions[i];
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < C::kItems; ++i) {

@@ -116,6 +116,24 @@ void select(const Sorting& s, Team team, bool in_parts, Expr columns, Emitter& e
   launch.call(blocks, "select_ranks", {launch.sorting(s), launch.size(columns)});
 }
 
+/// The place of a Span of all the keys.
+Operand find_span(const Sorting& s, Emitter& emitter) {
+  constexpr int kThreads = 1024, kLeastEach = 16, kMostBlocks = 256, kSpanBytes = 16;
+  const Expr count = s.rows * s.length;
+  const Expr blocks = min(ceil_div(count, kThreads * kLeastEach), kMostBlocks);
+  const Operand spans = emitter.scratch(blocks * kSpanBytes);
+  const auto find = [&](std::string_view type, Operand items, Expr items_count, Expr among) {
+    Launch launch(emitter, "sort/radix.cuh", s, kThreads, {});
+    launch.call(
+        among, "find_span<Config>",
+        {launch.pointer(type, items), launch.size(items_count), launch.pointer("Span", spans)});
+  };
+  find("const Config::Element", s.keys, count, blocks);
+  if (const Expr has_many = is_at_least(blocks, 2); has_many != 0)
+    find("Span", spans, blocks, has_many);
+  return spans;
+}
+
 }  // namespace
 
 Sorting Sorting::if_length(int64_t shortest, int64_t longest) const {
@@ -154,16 +172,21 @@ void sort_by_radix(const Sorting& s, Team block, Emitter& emitter) {
                                        {"row_sums", position, kDigits / kWarp}},
                             .early = {{"keys", SharedType::of(s.dtype), tile}},
                             .late = {{"positions", position, s.indices ? tile : 0}}};
-  const std::vector<Constant> common{
-      Constant::type("Position", position.spelling), {"kItems", block.items}, {"kTile", tile}};
+  std::optional<Operand> span, unsorted;
+  if (!is_float(s.dtype) && size_of(s.dtype) >= 4) span = find_span(s, emitter), unsorted = s.keys;
+  const std::vector<Constant> common{Constant::type("Position", position.spelling),
+                                     {"kItems", block.items},
+                                     {"kTile", tile},
+                                     {"kHasSpan", span.has_value()}};
 
   Operand keys = s.keys;
   std::optional<Operand> carried;
   for (int shift = 0; shift < bits_of(s.dtype); shift += kDigitBits) {
     const Operand counts = emitter.scratch(s.rows * (tiles + 1) * kDigits * position.bytes);
     const auto pass = [&](Launch& launch) {
-      const std::vector<std::string> fields{launch.pointer("Config::Position", counts),
-                                            launch.size(s.length), launch.given(shift)};
+      const std::vector<std::string> fields{
+          launch.pointer("Config::Position", counts), launch.size(s.length), launch.given(shift),
+          launch.pointer("const Span", span), launch.pointer("const Config::Element", unsorted)};
       return fmt::format("RadixPass<Config>{{{}}}", fmt::join(fields, ", "));
     };
     Launch count(emitter, "sort/radix.cuh", s, block.threads, common);
