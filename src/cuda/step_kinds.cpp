@@ -17,7 +17,8 @@ Reaches with_epilogue(Reaches reaches, const Ints& result, DType dtype, const Pa
   reaches.push_back(Reach::dense(result, dtype));
   if (p["bias"].get<bool>()) reaches.push_back(Reach::dense({result.back()}, dtype));
   if (p["residual"].get<bool>()) reaches.push_back(Reach::dense(result, dtype));
-  if (is_fp8(p["dtype"])) reaches.push_back(Reach::dense({}, DType::f32));
+  if (is_fp8(p["dtype"]))
+    reaches.insert(reaches.end(), p.flag("has_two_scales") ? 2 : 1, Reach::dense({}, DType::f32));
   if (const int64_t bytes = p.integer(p["choice"].at("workspace")); bytes > 0) {
     reaches.push_back({0, bytes});
   }

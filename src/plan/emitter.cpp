@@ -13,6 +13,25 @@ using Space = Operand::Space;
 /// To copy a tensor of this size costs more than to call a library outside the recording.
 constexpr int64_t kLargeBytes = 1 << 20;
 
+/// Whether a library should have the caller's own tensors. It does if they are large, or if the
+/// work is and would otherwise have a copy on either side.
+bool calls_directly(const Problem& problem) {
+  const Region& region = problem.region;
+  int64_t all = 0;
+  const auto of_caller = [&](const Values& values, const std::vector<Storage>& storages) {
+    int64_t own = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const int64_t bytes = region.graph[values[i]].type.bytes().evaluate(problem.usual);
+      all += bytes;
+      own = std::max(own, storages[i] == Storage::caller ? bytes : 0);
+    }
+    return own;
+  };
+  const int64_t read = of_caller(region.graph.inputs, region.inputs);
+  const int64_t written = of_caller(region.graph.outputs, region.outputs);
+  return (read > 0 && written > 0 ? all : read + written) >= kLargeBytes;
+}
+
 /// The outputs that `input` goes into, if each of its elements goes only into the same one of
 /// theirs.
 std::optional<Values> pointwise_outputs(const Graph& graph, Value input) {
@@ -194,10 +213,8 @@ Fragment Emitter::finish() && {
 bool Emitter::is_hidden_from_libraries(const Operand& operand) const {
   if (!operand.is_callers()) return false;
   const Region& region = problem_.region;
-  const bool is_input = operand.space == Space::input;
-  const Value value = (is_input ? region.graph.inputs : region.graph.outputs)[operand.index];
-  return (is_input ? region.inputs : region.outputs)[operand.index] == Storage::caller &&
-         region.graph[value].type.bytes().evaluate(problem_.usual) < kLargeBytes;
+  const auto& storages = operand.space == Space::input ? region.inputs : region.outputs;
+  return storages[operand.index] == Storage::caller && !calls_directly(problem_);
 }
 
 Operand Emitter::add_weight(Weight weight) {

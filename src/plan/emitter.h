@@ -18,8 +18,8 @@ struct Fragment {
 /// it, and otherwise in each call. So a tactic states the layouts that it needs, as views.
 class Emitter {
  public:
-  /// Who will use an address. A library's cannot be patched in a recording, so a library gets a
-  /// copy of a small tensor of the caller's.
+  /// Who will use an address. A library's cannot be patched in a recording, so a small call gets
+  /// copies of the caller's tensors.
   enum class User : uint8_t { kernel, library };
 
   /// Strides are in elements, and 0 for an axis of size 1.

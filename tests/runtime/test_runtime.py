@@ -142,6 +142,18 @@ def test_overlapped_graph_gives_the_bits_of_serial_launches():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("width", "copies"), [(64, 2), (4096, 0)])
+def test_a_library_that_is_the_whole_model_needs_no_copies_unless_it_is_small(width, copies):
+    model = nn.Linear(256, width, bias=False).eval().double().cuda()
+    inputs = [randn(24, 256, device="cuda").double() for _ in range(5)]
+    compiled = build(model, inputs[:1])
+    tactics = [kernel.tactic for kernel in compiled.report.kernels]
+    assert len(tactics) == 1 + copies * ("cublaslt" in tactics)
+    for x, result in [(x, compiled(x)) for x in inputs]:
+        torch.testing.assert_close(result, model(x))
+
+
+@pytest.mark.gpu
 def test_a_library_reads_and_writes_the_caller_s_large_tensors_in_place():
     """Float64 products are the library's. The middle one is recorded, and the others are direct."""
     layers = [nn.Linear(256, 300), nn.Tanh(), nn.Linear(300, 256), nn.Tanh()]

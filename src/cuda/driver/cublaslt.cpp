@@ -132,6 +132,8 @@ class Product {
     if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{kAlignment});
     if (is_fp8(call_.dtype))
       set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, uintptr_t{kAlignment});
+    if (is_fp8(call_.dtype) && call_.has_two_scales)
+      set(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, uintptr_t{kAlignment});
 
     a_ = layout(call_.a, call_.dtype, call_.m, call_.k, sizes);
     b_ = layout(call_.b, call_.dtype, call_.n, call_.k, sizes);
@@ -189,8 +191,10 @@ class Product {
     };
     if (call_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[3]);
     if (is_fp8(call_.dtype)) {
-      set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
-          operands[3 + call_.bias + call_.residual]);
+      const int scale = 3 + call_.bias + call_.residual;
+      set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands[scale]);
+      if (call_.has_two_scales)
+        set(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands[scale + 1]);
     }
     const int addend = !call_.residual ? 2 : call_.bias ? 4 : 3;
     void* workspace = call_.choice.workspace > 0 ? operands.back() : nullptr;

@@ -41,15 +41,17 @@ struct CublasLtCall {
   /// Whether the result of 16-bit factors is float32. It then has no epilogue. Absent, it is false.
   bool widens = false;
   /// Only for factors of FP8: the dtype of the result and the bias. Their product is first
-  /// multiplied by a float32, which is the last operand before the workspace.
+  /// multiplied by one float32 or two, which are the last operands before the workspace.
   DType scaled_to = DType::f32;
+  bool has_two_scales = false;
 
   [[nodiscard]] DType result_dtype() const {
     return is_fp8(dtype) ? scaled_to : widens ? compute_type(dtype) : dtype;
   }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(CublasLtCall, dtype, tf32, batch, m, n, k, a, b,
-                                                bias, residual, relu, choice, widens, scaled_to)
+                                                bias, residual, relu, choice, widens, scaled_to,
+                                                has_two_scales)
 
 /// result = relu(convolution(x, filter) + bias + residual), channels last. The operands are x,
 /// filter, result, then those present of bias, residual and workspace, all dense and aligned to

@@ -1,4 +1,4 @@
-// A large product of FP8 matrices by cuBLASLt, where one scale serves all of it.
+// A large product of FP8 matrices by cuBLASLt, where each scale serves all of it.
 
 #include <algorithm>
 
@@ -72,15 +72,24 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
   const int rank = node.type.rank();
   const Expr n = node.type.shape.back(), k = b.shape(node.operands[0]).back();
 
-  Value scale = b.literal(1, {DType::f32, Shape(rank, 1)});
-  for (Value each : scaled.scales) scale = b.add(Op::mul, {scale, first_along(b, each, rank)});
+  // The library takes two, which spares most layers a kernel for their product.
+  Values scales;
+  for (Value each : scaled.scales) {
+    const Value scale = first_along(b, each, rank);
+    if (scales.size() == 2) {
+      scales.back() = b.add(Op::mul, {scales.back(), scale});
+    } else {
+      scales.push_back(scale);
+    }
+  }
+  if (scales.empty()) scales.push_back(b.literal(1, {DType::f32, Shape(rank, 1)}));
   std::vector operands{emitter.dense(node.operands[0], kLibrary),
                        emitter.dense(node.operands[1], kLibrary)};
   if (scaled.bias) {
     operands.push_back(
         emitter.dense(b.cast(first_along(b, *scaled.bias, rank - 1), dtype), kLibrary));
   }
-  operands.push_back(emitter.dense(scale, kLibrary));
+  for (Value scale : scales) operands.push_back(emitter.dense(scale, kLibrary));
   operands.insert(operands.begin() + 2, emitter.result(scaled.end, kLibrary));
   add_call(CublasLtCall{.dtype = DType::e4m3,
                         .batch = 1,
@@ -90,7 +99,8 @@ void build(const Problem& problem, const Json& config, Emitter& emitter) {
                         .a = {.leading = k, .batch_stride = 0},
                         .b = {.leading = k, .batch_stride = 0},
                         .bias = scaled.bias.has_value(),
-                        .scaled_to = dtype},
+                        .scaled_to = dtype,
+                        .has_two_scales = scales.size() == 2},
            std::move(operands), config, emitter);
 }
 
