@@ -150,3 +150,52 @@ def test_few_updates_at_fixed_places_store_no_copy_of_their_base(include_self, d
     compiled = check(model, [torch.randn(92, 256)], device, torch.half, exact=True)
     cupola.save(compiled, file := io.BytesIO())
     assert len(file.getvalue()) < 8192 * 256
+
+
+def into_lines(fill, how, places):
+    def scatter(index, y):
+        base = y.new_full((*y.shape[:-1], places), fill)
+        return base.scatter_reduce(-1, index, y, how) if how else base.scatter(-1, index, y)
+
+    return scatter
+
+
+@pytest.mark.parametrize(
+    ("dtype", "how", "places", "count"),
+    [
+        (torch.float32, None, 5625, 1369),
+        (torch.float16, None, 197, 50),
+        (torch.bfloat16, "amax", 33_001, 3000),
+        (torch.float32, "sum", 1001, 2000),
+        (torch.int64, "amin", 7, 3),
+        (torch.int8, None, 4099, 4099),
+    ],
+    ids=str,
+)
+def test_updates_that_keep_to_their_lines_of_a_literal_are_one_kernel(
+    dtype, how, places, count, device
+):
+    lines = 3_000_000 // (places * dtype.itemsize) + 151
+    index = torch.rand(lines, max(places, count)).argsort()[:, :count] % places
+    inputs = [index, torch.randint(-9, 9, (lines, count)).to(dtype)]
+    model = Function(into_lines(3, how, places))
+    check(model, inputs, device, exact=True)
+    assert len(build(model, inputs, target="sm_90").report.kernels) == 1
+
+
+def test_any_number_of_lines_and_an_index_outside_its_line(device):
+    model, dim = Function(into_lines(-1.5, None, 2001)), {0: Dim("lines", min=0, max=5000)}
+
+    def draw(lines):
+        return [torch.rand(lines, 2001).argsort()[:, :90].contiguous(), torch.randn(lines, 90)]
+
+    with torch.device(device):
+        compiled = build(model, draw(400), dynamic_shapes=[(dim, dim)])
+        for lines in (0, 1, 401):
+            assert_matches(compiled, model, draw(lines), exact=True)
+        index, y = draw(400)
+    index[7, 7] = 2001
+    if device == "cuda":  # There a later call reports it.
+        assert compiled(index, y).ne(-1.5).sum() == y.numel() - 1
+    with pytest.raises(cupola.InputError, match="out of range"):
+        compiled(index, y)

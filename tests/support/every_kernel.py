@@ -106,6 +106,7 @@ def others():
             [randn(9, 20_000)],
         ),
         (lambda x: (x.cumsum(0), x[x > 0], x.index_put([x.long()], x, True)), [randn(200_000)]),
+        (lambda x: x.new_zeros(999, 4000).scatter(1, x.long(), x), [torch.rand(999, 200)]),
         (nn.EmbeddingBag(9, 8), [torch.randint(9, (4, 40))]),
         (
             lambda x, stack, ids: stack[ids] @ x,

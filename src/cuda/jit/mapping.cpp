@@ -298,6 +298,9 @@ Mapping for_updates(const Program& program, const Workload& work) {
     return Printer(laned, unused).stores_run(0);
   };
   int width = widest_run(program, extent(program.row));
+  // An atomic takes up to 16 bytes, and two to a thread would each touch half of every sector.
+  if (program.stores[0].scatter.value().combine == Op::add)
+    width = std::min(width, static_cast<int>(kAlignment / size_of(program.outputs[0])));
   while (width > 1 && !stores_run(width)) width /= 2;
   const bool interleaves = width == 1 && work.rows > 8 * work.busy;  // For more loads in flight.
   return {.width = interleaves ? 4 : width,

@@ -2,6 +2,7 @@
 
 // Combining updates into a tensor, where several may meet at one element.
 
+#include "core/copy.cuh"
 #include "core/pdl.cuh"
 #include "core/scalar.cuh"
 
@@ -90,6 +91,10 @@ CUPOLA_DEVICE void add(T* to, const Wide<T> (&values)[N]) {
           "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3])
           : "memory");
     }
+  } else if constexpr (is_same<T, f32> && N == 2) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
+                 "f"(values[0]), "f"(values[1])
+                 : "memory");
   } else
 #endif
   {
@@ -132,6 +137,40 @@ CUPOLA_DEVICE void tally(Update update, i64 count) {
   __syncthreads();
   for (int i = threadIdx.x; i < C::kPlaces; i += C::kThreads) {
     if (sums[i] != 0) atomicAdd(to + i, sums[i]);
+  }
+}
+
+/// A block makes C::kLines of the result's `lines` in shared memory, and stores them. Each starts
+/// as the one value of `base`, and takes `count` updates. `update` is as for tally().
+template <class C, class Base, class Update>
+CUPOLA_DEVICE void scatter_in_lines(const Base& base, Update update, typename C::Index lines,
+                                    typename C::Index count) {
+  using T = typename C::Element;
+  using Index = typename C::Index;
+  constexpr int kRun = kChunkElements<T>;
+  const Index first = Index(blockIdx.x) * C::kLines, own = op::min<Index>(C::kLines, lines - first);
+  // The lines lie in `held` from `begin` to `end`, aligned as they are in the result.
+  T* const held = dynamic_shared<typename C::Shared>().elements;
+  const int begin = first * C::kPlaces % kRun, end = begin + own * C::kPlaces;
+  const Index origin = first * C::kPlaces - begin;
+  Wide<T> value[1];
+  base.compute(0, 0, 0, value);
+  for (int i = threadIdx.x; i < end; i += C::kThreads) held[i] = narrow<T>(value[0]);
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  T* const to = update.out0 + origin;
+  update.out0 = held - origin;
+#pragma unroll 4
+  for (Index i = threadIdx.x; i < own * count; i += C::kThreads) update(first * count + i);
+  __syncthreads();
+  for (int i = threadIdx.x * kRun; i < end; i += C::kThreads * kRun) {
+    if (i >= begin && i + kRun <= end) {
+      *reinterpret_cast<uint4*>(to + i) = *reinterpret_cast<const uint4*>(held + i);
+    } else {
+      for (int j = max(i, begin); j < min(i + kRun, end); ++j) to[j] = held[j];
+    }
   }
 }
 
