@@ -33,7 +33,7 @@ def trimmed_to(run: Run, shapes: Shapes, assertions: Sequence[str]) -> Run:
 
     def run_and_trim(*inputs: Any) -> tuple[Any, ...]:
         *outputs, last = run(*inputs)
-        counts = iter(last.tolist())
+        counts = iter([last.item()] if last.shape[0] == 1 else last.tolist())  # Quicker for one.
         real = [
             [
                 next(counts) if size is None else bound
@@ -53,6 +53,7 @@ def _start_of(x: Any, shape: Sequence[int]) -> Any:
     """A copy, so that a result keeps no more memory alive than it shows."""
     if (bounds := list(x.shape)) == shape:
         return x
-    is_rows = bounds[1:] == shape[1:]  # Then it takes one op, and not three.
-    start = x[: shape[0]] if is_rows else x.reshape(-1)[: math.prod(shape)].reshape(shape)
+    if bounds[1:] == shape[1:] and hasattr(x, "narrow_copy"):  # The GPU idles during each op.
+        return x.narrow_copy(0, 0, shape[0])
+    start = x.reshape(-1)[: math.prod(shape)].reshape(shape)
     return start.clone() if hasattr(start, "clone") else start.copy()
