@@ -136,7 +136,7 @@ std::vector<Proposal> propose(const Problem& problem) {
     }
     if (proposal.config["tilings"].size() == kProducts) proposals.push_back(std::move(proposal));
   }
-  if (roofline(problem) > kLongShared && proposals.size() > kMostLongShared) {
+  if ((has_volumes || roofline(problem) > kLongShared) && proposals.size() > kMostLongShared) {
     std::ranges::stable_sort(proposals, {}, &Proposal::microseconds);
     proposals.resize(kMostLongShared);
   }
