@@ -100,11 +100,11 @@ def test_a_window_that_only_the_cache_keeps_to_limits_the_length():
 
 
 @pytest.mark.parametrize("name", ["longrope", "dynamic", "scaled_by_layer"])
-def test_rotary_frequencies_may_follow_the_last_position(name):
+def test_rotary_frequencies_may_follow_the_last_position(name, device):
     """The model has last seen a long text, and so holds that one's frequencies."""
-    model = tiny(name)
+    model = tiny(name).to(device)
     model(**prompts(model, 150))
-    fast = build(model, LIMITS, verify=True)
+    fast = build(model, LIMITS, verify=True, precision="fp32")
     for lengths in [(3,), (9, 2), (30,)]:  # Before longrope's switch, across it and after it
         assert_same(model, fast, prompts(model, *lengths))
 
