@@ -112,6 +112,10 @@ def others():
             lambda x, stack, ids: stack[ids] @ x,
             [randn(99, 256, 1), randn(4, 256, 256), torch.randint(4, [99])],
         ),
+        (
+            lambda x, stack, ids: stack[ids] @ x,
+            [randn(2000, 64, 1), randn(4, 256, 64), torch.randint(4, [2000])],
+        ),
         (nn.LSTM(8, 256), [randn(50, 4, 8)]),
         (nn.GRU(8, 1024), [torch.empty(4, 256, 8)]),
         (lambda x: torch.fft.rfft(x.float()).abs(), [randn(9, 120)]),
